@@ -1,0 +1,43 @@
+"""The client of ddpm-prep, a service that prepares DDPM-PA training batches."""
+
+from ddpm_prep.batch import Batch
+from ddpm_prep.client import Client
+from ddpm_prep.errors import (
+    Busy,
+    Error,
+    InvalidInput,
+    MissingExtra,
+    MissingOutput,
+    ModelMismatch,
+    TooLarge,
+    Unauthenticated,
+    Unavailable,
+)
+from ddpm_prep.image_set import ImageSet
+from ddpm_prep.images import load_images
+from ddpm_prep.info import Info, Limits, ModelInfo
+from ddpm_prep.schedule import Schedule
+from ddpm_prep.stream import BatchStream
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Batch",
+    "BatchStream",
+    "Busy",
+    "Client",
+    "Error",
+    "ImageSet",
+    "Info",
+    "InvalidInput",
+    "Limits",
+    "MissingExtra",
+    "MissingOutput",
+    "ModelInfo",
+    "ModelMismatch",
+    "Schedule",
+    "TooLarge",
+    "Unauthenticated",
+    "Unavailable",
+    "load_images",
+]

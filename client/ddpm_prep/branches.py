@@ -1,0 +1,70 @@
+"""Runs a branch in the trainer: a denoiser that is a callable, or a prediction with a gradient."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from ddpm_prep import arrays, rules
+from ddpm_prep.batch import Batch
+from ddpm_prep.formulas import Array
+
+
+def is_local(denoiser: Any) -> bool:
+    return callable(denoiser) or arrays.kind_of(denoiser).needs_gradient(denoiser)
+
+
+def run(batch: Batch, branch: str, denoiser: Any) -> None:
+    """Add the prediction and x0_hat of the "source" or "adapted" branch to `batch`."""
+    output = denoiser
+    if callable(denoiser) and branch == "source":
+        with _frozen(denoiser):
+            output = _call(batch, denoiser)
+    elif callable(denoiser):
+        output = _call(batch, denoiser)
+    kind, prediction = batch._read_prediction(branch, output)
+    # A copy, because a compiled model may write its next output into the same memory.
+    prediction = kind.copy(kind.detach(prediction) if branch == "source" else prediction)
+    with np.errstate(all="ignore"):
+        x0_hat = batch.reconstruct(prediction)
+    if kind.known_nonfinite(x0_hat):
+        for name, tensor in ("x_t", batch.x_t), (branch, prediction):
+            rules.check_finite(name, arrays.to_host(name, tensor))
+        result = arrays.to_host(branch, x0_hat)
+        row = int(np.isfinite(result).all(axis=(1, 2, 3)).argmin())
+        raise rules.overflow(f"{branch}_x0_hat", row, batch._levels.alpha_bar_t[row], result.dtype)
+    batch._tensors.update({f"{branch}_prediction": prediction, f"{branch}_x0_hat": x0_hat})
+
+
+def _call(batch: Batch, denoiser: Any) -> Array:
+    """Call a denoiser on copies, so that whatever it writes into them reaches nobody else."""
+    copy = batch._form.kind.copy
+    timesteps = None if batch.timesteps is None else copy(batch.timesteps)
+    conditions = {name: copy(value) for name, value in batch.conditions.items()}
+    return denoiser(copy(batch.x_t), timesteps, **conditions)
+
+
+@contextmanager
+def _frozen(denoiser: Any) -> Iterator[None]:
+    """No gradients, and eval mode for a torch module, whose modes are put back afterwards."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        yield
+        return
+    owner = getattr(denoiser, "func", denoiser)  # a functools.partial
+    owner = getattr(owner, "__self__", owner)  # a bound method, such as unet.forward
+    is_module = isinstance(owner, torch.nn.Module)
+    modes = {module: module.training for module in owner.modules()} if is_module else {}
+    try:
+        if is_module:
+            owner.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+        # Autocast caches the weights that it cast just now, without their gradients. An adapted
+        # model that shares them, as with LoRA, must cast them again.
+        torch.clear_autocast_cache()

@@ -1,0 +1,192 @@
+"""`prepare` and `reconstruct`: decides what the server does, sends it, and builds the Batch."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from ddpm_prep import arrays, branches, codec, dtypes, formulas, framing, levels, pieces, rules
+from ddpm_prep import outputs as output_names
+from ddpm_prep.batch import Batch, Form, unwrap
+from ddpm_prep.calls import Call, in_window
+from ddpm_prep.connection import Connection
+from ddpm_prep.denoising import Denoising, read_conditions
+from ddpm_prep.dtypes import FLOAT64, DType
+from ddpm_prep.errors import Error, InvalidInput
+from ddpm_prep.formulas import Array, HostArray
+from ddpm_prep.levels import Levels
+from ddpm_prep.v1 import prep_pb2
+
+
+@dataclass(frozen=True)
+class Seed:
+    seed: int
+    step: int
+    first_position: int
+
+
+def exchange(
+    connection: Connection,
+    kind: arrays.Kind,
+    inputs: dict[str, HostArray],
+    denoisers: Mapping[str, Any],
+    denoising: Denoising,
+    *,
+    alpha_bar_t: Any,
+    timesteps: Any,
+    conditions: Mapping[str, Any] | None,
+    outputs: Iterable[str] | None,
+    seed: Seed | None = None,
+    dtype: DType | None = None,
+) -> Batch:
+    """`inputs` holds images and any noise, or x_t; `denoisers` holds "source" and "adapted"."""
+    noises = "images" in inputs
+    shape = inputs["images" if noises else "x_t"].shape
+    rows = read_conditions(conditions, shape[0])
+    predictions, local = _sort_branches(denoisers, shape, denoising)
+    inputs = inputs | predictions
+
+    known = None
+    if seed and alpha_bar_t is None and timesteps is None:
+        levels.timestep_range(denoising.schedule, denoising.prediction_type, 0, None)
+    else:
+        known = _levels(shape[0], denoising, alpha_bar_t, timesteps)
+
+    # A float64 tensor widens the whole call, even one that never travels.
+    types = [array.dtype for array in inputs.values()]
+    types += [FLOAT64 for value in local.values() if _is_float64_tensor(value)]
+    form = Form(kind, dtypes.working_dtype([*types, dtype]), dtype)
+
+    held = {name: _hold(name, array, form) for name, array in inputs.items()}
+    if (target := formulas.TARGET_INPUT.get(denoising.prediction_type)) in held:
+        held["target"] = held[target]
+    default, remote = output_names.offered(
+        noises=noises,
+        seeded=seed is not None,
+        source="source_prediction" in predictions,
+        hosted=denoising.hosted is not None,
+        adapted="adapted_prediction" in predictions,
+    )
+    made_here = {f"{branch}_{part}" for branch in local for part in ("prediction", "x0_hat")}
+    wanted = output_names.choose(outputs, default, remote | held.keys() | made_here)
+    fetched = wanted & remote - held.keys()
+    if noises and (local or not fetched):
+        fetched.add("x_t")
+
+    assembly = pieces.Assembly(shape, fetched, form.result, denoising.model)
+    if fetched:
+        _fetch(connection, assembly, inputs, rows, denoising, known, seed, form)
+    batch = Batch(
+        shape=shape,
+        schedule=denoising.schedule,
+        step=seed.step if seed else None,
+        _levels=known or _levels(shape[0], denoising, None, assembly.timesteps),
+        _form=form,
+        _tensors={name: kind.from_host(array) for name, array in assembly.tensors.items()},
+        _deferred=held,
+        _conditions=rows,
+    )
+    for name in wanted & held.keys():
+        getattr(batch, name)
+    for branch, denoiser in local.items():
+        branches.run(batch, branch, denoiser)
+    return batch
+
+
+def _sort_branches(
+    denoisers: Mapping[str, Any], shape: tuple[int, ...], denoising: Denoising
+) -> tuple[dict[str, HostArray], dict[str, Any]]:
+    """The predictions that travel, by field name, and the branches that run in the trainer."""
+    predictions, local = {}, {}
+    for branch, denoiser in denoisers.items():
+        if denoiser is None or (branch == "source" and denoising.hosted):
+            continue
+        if isinstance(denoiser, str):
+            raise InvalidInput(f"{branch} is {rules.brief(denoiser)}; only source can name a model")
+        denoiser = denoiser if callable(denoiser) else unwrap(denoiser)
+        if branches.is_local(denoiser):
+            local[branch] = denoiser
+        else:
+            prediction = arrays.to_host_samples(branch, denoiser)
+            predictions[f"{branch}_prediction"] = rules.mean_channels(branch, prediction, shape)
+    return predictions, local
+
+
+def _levels(count: int, denoising: Denoising, alpha_bar_t: Any, timesteps: Any) -> Levels:
+    return levels.resolve(
+        count,
+        None if alpha_bar_t is None else arrays.to_host("alpha_bar_t", alpha_bar_t),
+        None if timesteps is None else arrays.to_host("timesteps", timesteps),
+        denoising.schedule,
+        denoising.prediction_type,
+    )
+
+
+def _is_float64_tensor(denoiser: Any) -> bool:
+    return not callable(denoiser) and arrays.kind_of(denoiser).is_float64(denoiser)
+
+
+def _hold(name: str, array: HostArray, form: Form) -> Callable[[], Array]:
+    """Copy one of the caller's inputs into the batch, but only once it is read.
+
+    Most are never read, and copying them all would double the client's memory. A thin sample of
+    the elements catches a buffer that the caller has refilled in the meantime.
+    """
+    stride = array.size // 64 | 1
+    before = array.flat[::stride].tobytes()
+
+    def copy() -> Array:
+        if array.flat[::stride].tobytes() != before:
+            raise Error(
+                f"the array given as {name} was overwritten before the batch copied it; read it "
+                "from the batch first, or name it in outputs to have it copied during the call"
+            )
+        result = array
+        if name != "x_t":
+            result = dtypes.widen_images(array, form.working) if name == "images" else array
+            result = dtypes.cast(result, form.result)
+        return form.kind.from_host(result.copy() if result is array else result)
+
+    return copy
+
+
+def _fetch(
+    connection: Connection,
+    assembly: pieces.Assembly,
+    inputs: Mapping[str, HostArray],
+    conditions: Mapping[str, HostArray],
+    denoising: Denoising,
+    known: Levels | None,
+    seed: Seed | None,
+    form: Form,
+) -> None:
+    """Have the server fill `assembly`."""
+    method = "Prepare" if "images" in inputs else "Reconstruct"
+    request_type = getattr(prep_pb2, f"{method}Request")
+    response_type = getattr(prep_pb2, f"{method}Response")
+    conditions = conditions if denoising.hosted else {}
+    travelling = [*inputs.values(), *conditions.values(), *assembly.tensors.values()]
+    count = len(assembly.timesteps)
+    size = pieces.piece_size(math.ceil(sum(a.nbytes for a in travelling) / count), denoising.hosted)
+    by_timestep = known is None or known.timesteps is not None
+    common = denoising.request_fields(count, assembly.tensors, form.result, by_timestep)
+
+    def call(rows: slice) -> Call:
+        request = request_type(first_index=rows.start, **common)
+        if seed:
+            request.seed, request.first_position = seed.seed, seed.first_position + rows.start
+        if known and known.timesteps is not None:
+            request.timesteps.extend(known.timesteps[rows].tolist())
+        elif known:
+            request.alpha_bar_t.extend(known.alpha_bar_t[rows].tolist())
+        for name, condition in conditions.items():
+            codec.write_tensor(request.conditions[name], condition[rows])
+        tensors = {name: array[rows] for name, array in inputs.items()}
+        return Call(connection, method, codec.serialize(request, tensors))
+
+    calls = ((rows, call(rows)) for rows in pieces.cut(count, size))
+    with closing(calls if count <= size else in_window(calls)) as pending:
+        for rows, piece in pending:
+            response, payloads = framing.decode(response_type, piece.result())
+            assembly.add(rows, response.batch, payloads)

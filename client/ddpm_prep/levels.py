@@ -1,0 +1,119 @@
+"""How much noise each sample gets: alpha_bar_t, given directly or by timestep."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ddpm_prep import curves
+from ddpm_prep.dtypes import BOOL, FLOAT64, INT64
+from ddpm_prep.errors import InvalidInput
+from ddpm_prep.formulas import HostArray, PredictionType
+from ddpm_prep.schedule import Schedule
+
+_NO_SIGNAL = "epsilon prediction cannot recover x0 there, so use v_prediction or sample"
+
+
+@dataclass(frozen=True)
+class Levels:
+    """One float64 alpha_bar_t per sample, with its int64 timestep if it came from a schedule."""
+
+    alpha_bar_t: HostArray
+    timesteps: HostArray | None
+    prediction_type: PredictionType
+
+    def __getitem__(self, rows: slice) -> "Levels":
+        timesteps = None if self.timesteps is None else self.timesteps[rows]
+        return Levels(self.alpha_bar_t[rows], timesteps, self.prediction_type)
+
+
+def resolve(
+    count: int,
+    alpha_bar_t: HostArray | None,
+    timesteps: HostArray | None,
+    schedule: Schedule | None,
+    prediction_type: PredictionType,
+    first_index: int = 0,
+) -> Levels:
+    """Check the levels of `count` samples, which errors number from `first_index`."""
+
+    def require(valid: HostArray, name: str, values: HostArray, rule: str) -> None:
+        if not valid.all():
+            row = int(valid.argmin())
+            raise InvalidInput(f"{name} is {values[row]} for sample {first_index + row}; {rule}")
+
+    if alpha_bar_t is not None and timesteps is None:
+        name = "alpha_bar_t"
+        given = alpha_bar = _per_sample(name, alpha_bar_t, count).astype(FLOAT64)
+        require((given >= 0) & (given <= 1), name, given, "it must be from 0 to 1")
+    elif timesteps is not None and alpha_bar_t is None:
+        name, table = "timesteps", required(schedule).alpha_bar
+        given = _per_sample(name, timesteps, count)
+        valid = (given >= 0) & (given < len(table))
+        if given.dtype != INT64:
+            valid &= given == np.floor(given)
+        require(valid, name, given, f"it must be an integer from 0 to {len(table) - 1}")
+        timesteps = given.astype(INT64)
+        alpha_bar = table[timesteps]
+    else:
+        got = "neither" if timesteps is None else "both"
+        raise InvalidInput(f"give exactly one of alpha_bar_t and timesteps; got {got}")
+    if prediction_type == "epsilon":
+        require(alpha_bar > 0, name, given, f"alpha_bar_t is 0 and {_NO_SIGNAL}")
+    return Levels(alpha_bar, timesteps, prediction_type)
+
+
+def timestep_range(
+    schedule: Schedule | None, prediction_type: PredictionType, start: int, stop: int | None
+) -> range:
+    """The timesteps to draw from. A bad one is refused now, not on the step that draws it."""
+    table = required(schedule).alpha_bar
+    stop = len(table) if stop is None else stop
+    if not 0 <= start < stop <= len(table):
+        raise InvalidInput(
+            f"timestep_range is ({start}, {stop}); it must have 0 <= start < stop <= {len(table)}"
+        )
+    if prediction_type == "epsilon" and table[stop - 1] == 0:
+        raise InvalidInput(f"schedule has alpha_bar 0 at timestep {stop - 1}; {_NO_SIGNAL}")
+    return range(start, stop)
+
+
+def required(schedule: Schedule | None) -> Schedule:
+    if schedule is None:
+        raise InvalidInput(
+            "timesteps need a schedule or a hosted source model; there is no default schedule, "
+            "so pass the one that the source was trained on, such as Schedule.linear()"
+        )
+    return schedule
+
+
+def check_fits_model(
+    model: str,
+    trained_on: Schedule,
+    schedule: Schedule | None,
+    prediction_type: PredictionType | None,
+    has_alpha_bar_t: bool,
+) -> None:
+    """Refuse levels that contradict those which a hosted model was trained on."""
+    if has_alpha_bar_t:
+        raise InvalidInput(f"alpha_bar_t was given, but model {model!r} needs timesteps")
+    if schedule is not None and not curves.agree(schedule.alpha_bar, trained_on.alpha_bar):
+        raise InvalidInput(
+            f"schedule is {schedule} but model {model!r} was trained on {trained_on}; "
+            "leave schedule out to use the model's"
+        )
+    if prediction_type not in (None, trained_on.prediction_type):
+        raise InvalidInput(
+            f"prediction_type is {prediction_type} but model {model!r} predicts "
+            f"{trained_on.prediction_type}"
+        )
+
+
+def _per_sample(name: str, values: HostArray, count: int) -> HostArray:
+    if values.dtype == BOOL:
+        raise InvalidInput(f"{name} holds booleans; it must hold numbers")
+    if values.shape not in ((), (1,), (count,)):
+        raise InvalidInput(
+            f"{name} has shape {list(values.shape)} for {count} samples; "
+            "it must be one value, or one per sample"
+        )
+    return values if values.shape == (count,) else values.repeat(count)

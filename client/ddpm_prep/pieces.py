@@ -1,0 +1,55 @@
+"""Cuts a batch into pieces for the wire, and joins the replies again."""
+
+from collections.abc import Collection, Iterator
+
+import numpy as np
+
+from ddpm_prep import codec, framing
+from ddpm_prep.denoising import Hosted
+from ddpm_prep.dtypes import DType
+from ddpm_prep.formulas import HostArray
+from ddpm_prep.info import ModelInfo
+from ddpm_prep.v1 import prep_pb2
+
+PIECE_BYTES = 2 << 20  # of request and reply together; small enough to stay in a core's cache
+_MAX_SAMPLES = 4096
+_SAMPLE_METADATA_BYTES = 64
+
+
+def piece_size(sample_bytes: int, hosted: Hosted | None = None) -> int:
+    """Samples in a piece. For a hosted model that is one forward pass, if a message holds it."""
+    sample_bytes += _SAMPLE_METADATA_BYTES
+    if hosted is None:
+        return max(1, min(PIECE_BYTES // sample_bytes, _MAX_SAMPLES))
+    model, limits = hosted.model, hosted.limits
+    room = min(limits.max_message_bytes // 2, limits.max_bytes_in_flight // 32)
+    return max(1, min(room // sample_bytes, model.micro_batch, limits.max_piece_samples))
+
+
+def cut(count: int, size: int) -> Iterator[slice]:
+    return (slice(start, min(start + size, count)) for start in range(0, count, size))
+
+
+class Assembly:
+    """The arrays of one batch, filled piece by piece."""
+
+    def __init__(
+        self, shape: tuple[int, ...], names: Collection[str], dtype: DType, model: ModelInfo | None
+    ) -> None:
+        self.tensors = {name: np.empty(shape, dtype) for name in names}
+        self.timesteps: HostArray = np.empty(shape[0], np.int64)
+        self.image_indices: HostArray = np.empty(shape[0], np.int64)
+        self.flipped: HostArray = np.empty(shape[0], np.bool_)
+        self._model = model
+
+    def add(self, rows: slice, reply: prep_pb2.Batch, payloads: framing.Payloads) -> None:
+        if self._model:
+            self._model.check_answered(reply)
+        for name, tensor in self.tensors.items():
+            data = payloads.get(f"batch.{name}")
+            tensor[rows] = codec.read_tensor(name, getattr(reply, name), data)
+        if reply.timesteps:
+            self.timesteps[rows] = reply.timesteps[:]
+        if reply.image_indices:
+            self.image_indices[rows] = reply.image_indices[:]
+            self.flipped[rows] = reply.flipped[:]

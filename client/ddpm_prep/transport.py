@@ -1,0 +1,52 @@
+"""The gRPC settings and metadata keys that client and server must agree on."""
+
+import ipaddress
+import re
+
+from ddpm_prep.errors import InvalidInput
+
+SERVICE = "ddpm_prep.v1.PrepService"
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+
+SIZE_HEADER = "ddpm-prep-bytes"
+ERROR_ID_TRAILER = "ddpm-prep-error-id"
+RETRY_TRAILER = "grpc-retry-pushback-ms"
+
+_KEEPALIVE_MS = 10_000
+
+CHANNEL_OPTIONS: dict[str, int | str] = {
+    # A fixed window in place of gRPC's growing one bounds what an unread call can buffer.
+    "grpc.http2.bdp_probe": 0,
+    "grpc.http2.lookahead_bytes": 4 << 20,
+    "grpc.http2.max_frame_size": 4 << 20,
+    # Both sides ping during calls, so a vanished peer is noticed within about 30 seconds.
+    "grpc.keepalive_time_ms": _KEEPALIVE_MS,
+    "grpc.keepalive_timeout_ms": 2 * _KEEPALIVE_MS,
+    "grpc.http2.ping_timeout_ms": 2 * _KEEPALIVE_MS,
+    "grpc.http2.max_pings_without_data": 0,
+    "grpc.http2.min_ping_interval_without_data_ms": _KEEPALIVE_MS // 2,
+    "grpc.keepalive_permit_without_calls": 1,
+}
+
+
+def is_local(target: str) -> bool:
+    """Whether a gRPC target can only be this machine: a Unix socket, or loopback throughout."""
+    if target.startswith("unix:"):
+        return True
+    addresses = re.sub(r"^(dns:///|dns:(?!/)|ipv[46]:/*)", "", target).split(",")
+    return all(_is_loopback(re.sub(r":\d+$", "", address).strip("[]")) for address in addresses)
+
+
+def clean_token(token: str | None) -> str | None:
+    """The token without the newline that a secrets file leaves, or None if it is empty."""
+    token = (token or "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise InvalidInput("the token has a character that is not printable ASCII")
+    return token or None
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
