@@ -145,10 +145,7 @@ def kind_on(device: Any) -> Kind:
 def to_host(name: str, value: object) -> HostArray:
     """`value` as a NumPy array of a type that travels. It may share the caller's memory."""
     try:
-        if isinstance(kind_of(value), TorchKind):
-            array = _from_torch(value)
-        else:
-            array = np.asarray(value)
+        array = _from_torch(value) if isinstance(kind_of(value), TorchKind) else np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidInput(f"{name} is not a rectangular array of numbers: {error}") from None
     if array.dtype in _TRAVELS:

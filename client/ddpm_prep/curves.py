@@ -24,7 +24,8 @@ def scaled_linear(beta_start: float, beta_end: float, num_timesteps: int) -> Hos
 def sigmoid(beta_start: float, beta_end: float, num_timesteps: int) -> HostArray:
     """GeoDiff's curve: a logistic ramp over -6..6."""
     start, end = _ends(beta_start, beta_end)
-    return start + (end - start) / (1 + np.exp(-np.linspace(-6, 6, _length(num_timesteps))))
+    ramp: HostArray = 1 / (1 + np.exp(-np.linspace(-6, 6, _length(num_timesteps))))
+    return start + (end - start) * ramp
 
 
 def discretised(alpha_bar: Callable[[float], float], num_timesteps: int) -> HostArray:

@@ -95,7 +95,7 @@ def _read(file: Path, size: tuple[int, int] | None, channels: int | None) -> Hos
                 image = image.convert("L")
             if size:
                 image = ImageOps.fit(image, size[::-1], Image.Resampling.BICUBIC)
-            return np.atleast_3d(image).transpose(2, 0, 1)  # type: ignore[arg-type]
+            return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
     except Exception as error:  # Decoders raise all sorts on a damaged file.
         raise InvalidInput(f"cannot read {file}: {error}") from error
 

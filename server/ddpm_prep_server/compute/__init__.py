@@ -1,0 +1,1 @@
+"""The arithmetic of a validated job. Nothing here imports gRPC's runtime or torch."""

@@ -1,0 +1,55 @@
+"""Compiles kernels with Numba, and spreads a large one over the cores.
+
+A kernel takes a flat element range [start, stop) as its first two arguments and releases the GIL.
+There is no fastmath and no fused multiply-add, so it gives the bits that NumPy gives. The threads
+are our own because Numba's `parallel=True` can abort when two threads use it at once.
+"""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numba
+
+F = TypeVar("F", bound=Callable[..., Any])
+Kernel = Callable[..., Any]
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+# Less than this is not worth a hand-over. Small pieces fill the cores by arriving together.
+_MIN_ELEMENTS_PER_THREAD = 1 << 19
+
+_pool = ThreadPoolExecutor(CORES, "kernel")
+
+
+def inlined(function: F) -> F:
+    """Make a plain function callable from kernels. It stays callable from Python."""
+    numba.extending.register_jitable(error_model="numpy", forceinline=True)(function)
+    return function
+
+
+def compiled(function: Kernel, *signatures: tuple[Any, ...]) -> Kernel:
+    """Compile now, for exactly these argument types, so that no request waits for the compiler."""
+    options = {"nogil": True, "error_model": "numpy"}
+    kernel: Kernel
+    try:
+        kernel = numba.njit(list(signatures), cache=True, **options)(function)
+    except (RuntimeError, OSError):  # a read-only or full file system leaves no room for a cache
+        kernel = numba.njit(list(signatures), **options)(function)
+    return kernel
+
+
+def reads(element: Any) -> Any:
+    """The type of a flat input, which may be a view at any offset of a received message."""
+    return numba.types.Array(element, 1, "C", readonly=True, aligned=False)
+
+
+def run(kernel: Kernel, size: int, *arguments: Any) -> list[Any]:
+    """Run `kernel` over `size` elements. Returns the result of each part, in order."""
+    parts = min(CORES, size // _MIN_ELEMENTS_PER_THREAD)
+    if parts < 2:
+        return [kernel(0, size, *arguments)]
+    edges = [size * part // parts for part in range(parts + 1)]
+    others = [_pool.submit(kernel, edges[n], edges[n + 1], *arguments) for n in range(1, parts)]
+    return [kernel(0, edges[1], *arguments), *(other.result() for other in others)]
