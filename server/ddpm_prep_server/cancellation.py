@@ -1,0 +1,22 @@
+"""Lets work that waits on something else give up when its caller has gone."""
+
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any, TypeAlias, TypeVar
+
+from ddpm_prep.errors import Error
+
+T = TypeVar("T")
+
+Ended: TypeAlias = "Future[None]"  # done once the call is over, for whatever reason
+
+
+class Cancelled(Error):
+    """The caller cancelled, ran out of time or vanished."""
+
+
+def wait_for(work: "Future[T]", ended: Ended) -> T:
+    either: list[Future[Any]] = [work, ended]
+    wait(either, return_when=FIRST_COMPLETED)
+    if not work.done():
+        raise Cancelled("the call ended before its result was ready")
+    return work.result()

@@ -1,0 +1,1 @@
+"""Hosted source denoisers. Only `denoiser`, `device` and `loading` import torch."""

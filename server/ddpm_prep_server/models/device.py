@@ -1,0 +1,112 @@
+"""One micro-batch on a torch device: noising, the model and the reconstruction.
+
+The code is the same for CPU and CUDA, since torch.cpu has streams and events that do nothing. On
+CUDA two lanes take turns at one compute stream, and each copies through pinned memory on a stream
+of its own, so one lane's copies overlap the other's forward pass.
+"""
+
+import logging
+import re
+import signal
+import threading
+from collections.abc import Mapping
+
+import torch
+
+from ddpm_prep import arrays, dtypes, formulas
+from ddpm_prep.errors import InvalidInput
+from ddpm_prep.formulas import HostArray
+from ddpm_prep_server import logs
+from ddpm_prep_server.compute.job import ModelInputs, Tensors, concatenate
+from ddpm_prep_server.models.denoiser import Denoiser
+
+_OnDevice = dict[str, torch.Tensor]
+# What a model raises when it does not take its input.
+_MISFITS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
+
+def choose(name: str) -> torch.device:
+    """The device for `--device`."""
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if name == "cpu" or (name == "auto" and not count):
+        return torch.device("cpu")
+    index = int(name.partition(":")[2] or 0)
+    if index >= count:
+        raise InvalidInput(
+            f"--device is {name} but torch {torch.__version__} finds {count} CUDA devices"
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+class Device:
+    def __init__(self, device: torch.device) -> None:
+        self.lanes = 2 if device.type == "cuda" else 1
+        self._kind = arrays.TorchKind(device)
+        self._backend = torch.get_device_module(device)
+        self._compute = self._backend.Stream()
+        self._copy = [self._backend.Stream() for _ in range(self.lanes)]
+        self._launching = threading.Lock()
+        self._backend.synchronize()  # The weights went up on the default stream.
+        # Otherwise float32 convolutions on recent GPUs keep only ten bits of each input.
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+
+    def run(self, lane: int, denoiser: Denoiser, parts: list[ModelInputs]) -> Tensors:
+        """x_t, source_prediction and source_x0_hat. Raises MemoryError if they do not fit."""
+        try:
+            return self._run(self._copy[lane], denoiser, parts)
+        except _MISFITS as error:
+            cause = logs.summary(error)
+        self._recover()
+        if re.search("OutOfMemory|out of memory|can't allocate memory|_ALLOC_FAILED", cause):
+            raise MemoryError
+        raise InvalidInput(f"model {denoiser.info.name!r} failed on this batch: {cause}")
+
+    def _run(self, copy: torch.Stream, denoiser: Denoiser, parts: list[ModelInputs]) -> Tensors:
+        # Every tensor stays referenced until the last wait, so no stream outlives its memory.
+        backend, compute = self._backend, self._compute
+        uploaded, computed, downloaded = (backend.Event() for _ in range(3))
+        with backend.stream(copy):
+            tensors = self._upload([part.tensors for part in parts])
+            conditions = self._upload([part.conditions for part in parts])
+            uploaded.record(copy)
+        with self._launching, backend.stream(compute), torch.no_grad():
+            uploaded.wait(compute)
+            results = self._step(denoiser, tensors, conditions, parts[0].x_t_dtype)
+            computed.record(compute)
+        with backend.stream(copy):
+            computed.wait(copy)
+            on_host = {name: t.to("cpu", non_blocking=True) for name, t in results.items()}
+            downloaded.record(copy)
+        downloaded.synchronize()
+        return {name: tensor.numpy() for name, tensor in on_host.items()}
+
+    def _step(
+        self, denoiser: Denoiser, tensors: _OnDevice, conditions: _OnDevice, x_t_dtype: dtypes.DType
+    ) -> _OnDevice:
+        # Eager operators on tensor scales round each step as the CPU kernels do. Compiling them
+        # would fuse multiplies and adds, and a scalar divisor would become a reciprocal.
+        scales = tensors["signal_scale"], tensors["noise_scale"]
+        x_t = tensors.get("x_t")
+        if x_t is None:
+            wide = formulas.add_noise(tensors["x0"], tensors["noise"], *scales)
+            x_t = self._kind.cast(wide, x_t_dtype).to(wide.dtype)
+        prediction = denoiser(x_t, tensors["timesteps"], conditions)
+        reconstruct = formulas.RECONSTRUCT[denoiser.info.schedule.prediction_type]
+        x0_hat = reconstruct(x_t, prediction, *scales)
+        return {"x_t": x_t, "source_prediction": prediction, "source_x0_hat": x0_hat}
+
+    def _upload(self, parts: list[Mapping[str, HostArray]]) -> _OnDevice:
+        return {name: self._kind.from_host(array) for name, array in concatenate(parts).items()}
+
+    def _recover(self) -> None:
+        """Let the failed pass drain. A CUDA fault outlasts that, and only a restart clears it."""
+        try:
+            for stream in self._compute, *self._copy:
+                drained = self._backend.Event()
+                drained.record(stream)
+                drained.synchronize()
+        except RuntimeError as error:
+            logs.log(logging.CRITICAL, "device lost", cause=logs.summary(error))
+            signal.raise_signal(signal.SIGTERM)
+            raise
