@@ -1,0 +1,3 @@
+from ddpm_prep_server.cli import main
+
+main(prog_name="ddpm-prep")

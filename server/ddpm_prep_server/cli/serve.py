@@ -1,0 +1,71 @@
+"""`ddpm-prep serve`."""
+
+import logging
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ddpm_prep import transport
+from ddpm_prep.info import Limits
+from ddpm_prep_server import process
+from ddpm_prep_server.cli.options import hosting, option, together
+from ddpm_prep_server.models import spec
+from ddpm_prep_server.settings import Settings
+
+_UNITS = {"": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
+_PORT = click.IntRange(0, 65535)
+_PEM: dict[str, Any] = {"type": click.Path(path_type=Path), "metavar": "PEM"}
+_LIMITS = {
+    "max_sample_elements": "Channels x height x width of one sample.",
+    "max_piece_samples": "Samples in one message.",
+    "max_message_bytes": "One request or reply. Sizes may end in KiB, MiB or GiB.",
+    "max_calls": "Calls at once.",
+    "max_bytes_in_flight": "Requests, working arrays and replies of all calls at once.",
+    "max_image_set_bytes": "All image sets together.",
+    "max_set_images": "Images in one set.",
+    "max_cache_bytes": "Model outputs that streams share.",
+    "max_timesteps": "The length of a schedule.",
+}
+
+
+def size(text: str | int) -> int:
+    match = re.fullmatch(r"(\d+) ?([KMG]iB|)", str(text))
+    if not match:
+        raise ValueError(f"{text!r} is not a whole number, with KiB, MiB or GiB if you like")
+    return int(match[1]) * _UNITS[match[2]]
+
+
+@click.command()
+@option("--listen", default=transport.DEFAULT_ADDRESS, help="HOST:PORT or unix:PATH.")
+@hosting
+@option("--health-port", type=_PORT, help="A plaintext port for gRPC health checks alone.")
+@option("--metrics-port", type=_PORT, help="An HTTP port for Prometheus.")
+@option("--tls-cert", **_PEM, help="Serve TLS with this certificate chain.")
+@option("--tls-key", **_PEM, help="Its private key.")
+@option("--tls-client-ca", **_PEM, help="Demand client certificates from these roots.")
+@option(
+    "--allow-unauthenticated",
+    is_flag=True,
+    help="Serve other machines with neither a token nor mutual TLS.",
+)
+@option(
+    "--grace-seconds",
+    type=click.FloatRange(0),
+    default=Settings.grace_seconds,
+    help="How long calls in flight may take after SIGTERM.",
+)
+@together(
+    option("--" + name.replace("_", "-"), type=size, default=getattr(Limits, name), help=text)
+    for name, text in _LIMITS.items()
+)
+def serve(models: tuple[str, ...], **options: Any) -> None:
+    """Run a server until SIGTERM or Ctrl-C. Callers need $DDPM_PREP_TOKEN if it is set here."""
+    limits = Limits(**{name: options.pop(name) for name in _LIMITS})
+    token = transport.clean_token(os.environ.get("DDPM_PREP_TOKEN"))
+    settings = Settings(
+        models=tuple(map(spec.parse, models)), token=token, limits=limits, **options
+    )
+    process.serve(settings, logging.INFO)
