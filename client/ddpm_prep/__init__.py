@@ -1,5 +1,7 @@
 """The client of ddpm-prep, a service that prepares DDPM-PA training batches."""
 
+from ddpm_prep.audit.live import audit_models
+from ddpm_prep.audit.report import Finding, Report, Unchecked
 from ddpm_prep.batch import Batch
 from ddpm_prep.client import Client
 from ddpm_prep.errors import (
@@ -27,6 +29,7 @@ __all__ = [
     "Busy",
     "Client",
     "Error",
+    "Finding",
     "ImageSet",
     "Info",
     "InvalidInput",
@@ -35,9 +38,12 @@ __all__ = [
     "MissingOutput",
     "ModelInfo",
     "ModelMismatch",
+    "Report",
     "Schedule",
     "TooLarge",
     "Unauthenticated",
     "Unavailable",
+    "Unchecked",
+    "audit_models",
     "load_images",
 ]

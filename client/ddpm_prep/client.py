@@ -9,6 +9,8 @@ from typing import Any
 
 from ddpm_prep import arrays, dtypes, framing, levels, rules, transport
 from ddpm_prep import outputs as output_names
+from ddpm_prep.audit import remote
+from ddpm_prep.audit.report import Report
 from ddpm_prep.batch import Batch, Form
 from ddpm_prep.calls import Call
 from ddpm_prep.connection import Connection, PathLike, check_process, tls_credentials
@@ -245,6 +247,26 @@ class Client:
         )
         self._streams.add(stream)
         return stream
+
+    def audit(
+        self,
+        images: Any = None,
+        *,
+        alpha_bar_t: Any = None,
+        timesteps: Any = None,
+        schedule: Schedule | None = None,
+        prediction_type: PredictionType | None = None,
+        **tensors: Any,
+    ) -> Report:
+        """Check a step that other code computed, and name its mistakes.
+
+        `tensors` are any of those of a `Batch`, and `source_x_t` and `adapted_x_t` for what each
+        denoiser was fed. The other arguments are as in `prepare`, and all are optional.
+        """
+        noise_levels = alpha_bar_t, timesteps, schedule, prediction_type
+        return remote.audit(
+            self._connection, self.info, tensors | {"images": images}, *noise_levels
+        )
 
     def info(self) -> Info:
         """The server's version, device, hosted models and limits."""

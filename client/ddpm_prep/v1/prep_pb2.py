@@ -12,11 +12,12 @@ from google.protobuf.internal import builder as _builder
 _sym_db = _symbol_database.Default()
 
 
+from ddpm_prep.v1 import audit_pb2 as ddpm__prep_dot_v1_dot_audit__pb2
 from ddpm_prep.v1 import schedule_pb2 as ddpm__prep_dot_v1_dot_schedule__pb2
 from ddpm_prep.v1 import tensor_pb2 as ddpm__prep_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x64\x64pm_prep/v1/prep.proto\x12\x0c\x64\x64pm_prep.v1\x1a\x1b\x64\x64pm_prep/v1/schedule.proto\x1a\x19\x64\x64pm_prep/v1/tensor.proto\"\xee\x04\n\x0ePrepareRequest\x12$\n\x06images\x18\x01 \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor\x12#\n\x05noise\x18\x02 \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor\x12\x11\n\x04seed\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x16\n\x0e\x66irst_position\x18\x04 \x01(\x04\x12\x13\n\x0b\x61lpha_bar_t\x18\x05 \x03(\x01\x12\x11\n\ttimesteps\x18\x06 \x03(\x03\x12(\n\x08schedule\x18\x07 \x01(\x0b\x32\x16.ddpm_prep.v1.Schedule\x12\x35\n\x0fprediction_type\x18\x08 \x01(\x0e\x32\x1c.ddpm_prep.v1.PredictionType\x12/\n\x11source_prediction\x18\t \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor\x12\x30\n\x12\x61\x64\x61pted_prediction\x18\n \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor\x12&\n\x05model\x18\x0b \x01(\x0b\x32\x17.ddpm_prep.v1.ModelCall\x12@\n\nconditions\x18\x0c \x03(\x0b\x32,.ddpm_prep.v1.PrepareRequest.ConditionsEntry\x12)\n\x05reply\x18\r \x01(\x0b\x32\x1a.ddpm_prep.v1.ReplyOptions\x12\x13\n\x0b\x66irst_index\x18\x0e \x01(\x04\x1aG\n\x0f\x43onditionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor:\x02\x38\x01\x42\x07\n\x05_seed\"5\n\x0fPrepareResponse\x12\"\n\x05\x62\x61tch\x18\x01 \x01(\x0b\x32\x13.ddpm_prep.v1.Batch\"\x9a\x04\n\x12ReconstructRequest\x12!\n\x03x_t\x18\x01 \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor\x12\x13\n\x0b\x61lpha_bar_t\x18\x02 \x03(\x01\x12\x11\n\ttimesteps\x18\x03 \x03(\x03\x12(\n\x08schedule\x18\x04 \x01(\x0b\x32\x16.ddpm_prep.v1.Schedule\x12\x35\n\x0fprediction_type\x18\x05 \x01(\x0e\x32\x1c.ddpm_prep.v1.PredictionType\x12/\n\x11source_prediction\x18\x06 \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor\x12\x30\n\x12\x61\x64\x61pted_prediction\x18\x07 \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor\x12&\n\x05model\x18\x08 \x01(\x0b\x32\x17.ddpm_prep.v1.ModelCall\x12\x44\n\nconditions\x18\t \x03(\x0b\x32\x30.ddpm_prep.v1.ReconstructRequest.ConditionsEntry\x12)\n\x05reply\x18\n \x01(\x0b\x32\x1a.ddpm_prep.v1.ReplyOptions\x12\x13\n\x0b\x66irst_index\x18\x0b \x01(\x04\x1aG\n\x0f\x43onditionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor:\x02\x38\x01\"9\n\x13ReconstructResponse\x12\"\n\x05\x62\x61tch\x18\x01 \x01(\x0b\x32\x13.ddpm_prep.v1.Batch\"\xbf\x01\n\rUploadRequest\x12$\n\x06images\x18\x01 \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor\x12?\n\nconditions\x18\x02 \x03(\x0b\x32+.ddpm_prep.v1.UploadRequest.ConditionsEntry\x1aG\n\x0f\x43onditionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor:\x02\x38\x01\"&\n\x0eUploadResponse\x12\x14\n\x0cimage_set_id\x18\x01 \x01(\t\"\x95\x01\n\x13UploadPiecesRequest\x12*\n\x05piece\x18\x01 \x01(\x0b\x32\x1b.ddpm_prep.v1.UploadRequest\x12\x13\n\x0bimage_count\x18\x02 \x01(\x04\x12\x14\n\x0cimage_set_id\x18\x03 \x01(\t\x12\'\n\x04\x64raw\x18\x04 \x01(\x0b\x32\x19.ddpm_prep.v1.DrawRequest\"s\n\x14UploadPiecesResponse\x12\"\n\x05\x62\x61tch\x18\x01 \x01(\x0b\x32\x13.ddpm_prep.v1.Batch\x12\x14\n\x0cimage_set_id\x18\x02 \x01(\t\x12\x0e\n\x06stored\x18\x03 \x01(\x08\x12\x11\n\tserver_id\x18\x04 \x01(\t\"\x94\x03\n\x0b\x44rawRequest\x12\x14\n\x0cimage_set_id\x18\x01 \x01(\t\x12\x0c\n\x04seed\x18\x02 \x01(\x04\x12\x19\n\x11global_batch_size\x18\x03 \x01(\x04\x12(\n\x08schedule\x18\x04 \x01(\x0b\x32\x16.ddpm_prep.v1.Schedule\x12\x35\n\x0fprediction_type\x18\x05 \x01(\x0e\x32\x1c.ddpm_prep.v1.PredictionType\x12\x0c\n\x04\x66lip\x18\x06 \x01(\x08\x12\x16\n\x0etimestep_start\x18\x07 \x01(\r\x12\x1a\n\rtimestep_stop\x18\x08 \x01(\rH\x00\x88\x01\x01\x12\x17\n\x0fshared_timestep\x18\t \x01(\x08\x12\x16\n\x0e\x66irst_position\x18\n \x01(\x04\x12\r\n\x05\x63ount\x18\x0b \x01(\r\x12&\n\x05model\x18\x0c \x01(\x0b\x32\x17.ddpm_prep.v1.ModelCall\x12)\n\x05reply\x18\r \x01(\x0b\x32\x1a.ddpm_prep.v1.ReplyOptionsB\x10\n\x0e_timestep_stop\"2\n\x0c\x44rawResponse\x12\"\n\x05\x62\x61tch\x18\x01 \x01(\x0b\x32\x13.ddpm_prep.v1.Batch\"@\n\tModelCall\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tcaller_id\x18\x02 \x01(\t\x12\x12\n\nbatch_size\x18\x03 \x01(\x04\"l\n\x0cReplyOptions\x12%\n\x07outputs\x18\x01 \x03(\x0e\x32\x14.ddpm_prep.v1.Output\x12\"\n\x05\x64type\x18\x02 \x01(\x0e\x32\x13.ddpm_prep.v1.DType\x12\x11\n\tas_values\x18\x03 \x01(\x08\"\xe7\x03\n\x05\x42\x61tch\x12!\n\x03x_t\x18\x01 \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor\x12#\n\x05noise\x18\x02 \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor\x12$\n\x06target\x18\x03 \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor\x12/\n\x11source_prediction\x18\x04 \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor\x12+\n\rsource_x0_hat\x18\x05 \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor\x12,\n\x0e\x61\x64\x61pted_x0_hat\x18\x06 \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor\x12\x13\n\x0b\x61lpha_bar_t\x18\x07 \x03(\x01\x12\x14\n\x0csignal_scale\x18\x08 \x03(\x01\x12\x13\n\x0bnoise_scale\x18\t \x03(\x01\x12\x11\n\ttimesteps\x18\n \x03(\x03\x12\x35\n\x0fprediction_type\x18\x0b \x01(\x0e\x32\x1c.ddpm_prep.v1.PredictionType\x12\x15\n\rimage_indices\x18\x0c \x03(\x03\x12\x0f\n\x07\x66lipped\x18\r \x03(\x08\x12\x19\n\x11model_fingerprint\x18\x0e \x01(\t\x12\x17\n\x0fmodel_precision\x18\x0f \x01(\t\"\x10\n\x0eGetInfoRequest\"}\n\x0fGetInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12#\n\x06models\x18\x03 \x03(\x0b\x32\x13.ddpm_prep.v1.Model\x12$\n\x06limits\x18\x04 \x01(\x0b\x32\x14.ddpm_prep.v1.Limits\"\x82\x02\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x11\n\tprecision\x18\x03 \x01(\t\x12(\n\x08schedule\x18\x04 \x01(\x0b\x32\x16.ddpm_prep.v1.Schedule\x12\x35\n\x0fprediction_type\x18\x05 \x01(\x0e\x32\x1c.ddpm_prep.v1.PredictionType\x12\x15\n\x08\x63hannels\x18\x06 \x01(\rH\x00\x88\x01\x01\x12\x0c\n\x04size\x18\x07 \x03(\r\x12\x1b\n\x13required_conditions\x18\x08 \x03(\t\x12\x13\n\x0bmicro_batch\x18\t \x01(\rB\x0b\n\t_channels\"\xf0\x01\n\x06Limits\x12\x1b\n\x13max_sample_elements\x18\x01 \x01(\x04\x12\x19\n\x11max_piece_samples\x18\x02 \x01(\x04\x12\x19\n\x11max_message_bytes\x18\x03 \x01(\x04\x12\x11\n\tmax_calls\x18\x04 \x01(\x04\x12\x1b\n\x13max_bytes_in_flight\x18\x05 \x01(\x04\x12\x1b\n\x13max_image_set_bytes\x18\x06 \x01(\x04\x12\x16\n\x0emax_set_images\x18\x07 \x01(\x04\x12\x17\n\x0fmax_cache_bytes\x18\x08 \x01(\x04\x12\x15\n\rmax_timesteps\x18\t \x01(\x04*\xa8\x01\n\x06Output\x12\x16\n\x12OUTPUT_UNSPECIFIED\x10\x00\x12\x0e\n\nOUTPUT_X_T\x10\x01\x12\x10\n\x0cOUTPUT_NOISE\x10\x02\x12\x11\n\rOUTPUT_TARGET\x10\x03\x12\x1c\n\x18OUTPUT_SOURCE_PREDICTION\x10\x04\x12\x18\n\x14OUTPUT_SOURCE_X0_HAT\x10\x05\x12\x19\n\x15OUTPUT_ADAPTED_X0_HAT\x10\x06\x32\xce\x03\n\x0bPrepService\x12\x46\n\x07Prepare\x12\x1c.ddpm_prep.v1.PrepareRequest\x1a\x1d.ddpm_prep.v1.PrepareResponse\x12R\n\x0bReconstruct\x12 .ddpm_prep.v1.ReconstructRequest\x1a!.ddpm_prep.v1.ReconstructResponse\x12\x43\n\x06Upload\x12\x1b.ddpm_prep.v1.UploadRequest\x1a\x1c.ddpm_prep.v1.UploadResponse\x12W\n\x0cUploadPieces\x12!.ddpm_prep.v1.UploadPiecesRequest\x1a\".ddpm_prep.v1.UploadPiecesResponse(\x01\x12=\n\x04\x44raw\x12\x19.ddpm_prep.v1.DrawRequest\x1a\x1a.ddpm_prep.v1.DrawResponse\x12\x46\n\x07GetInfo\x12\x1c.ddpm_prep.v1.GetInfoRequest\x1a\x1d.ddpm_prep.v1.GetInfoResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x64\x64pm_prep/v1/prep.proto\x12\x0c\x64\x64pm_prep.v1\x1a\x18\x64\x64pm_prep/v1/audit.proto\x1a\x1b\x64\x64pm_prep/v1/schedule.proto\x1a\x19\x64\x64pm_prep/v1/tensor.proto\"\xee\x04\n\x0ePrepareRequest\x12$\n\x06images\x18\x01 \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor\x12#\n\x05noise\x18\x02 \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor\x12\x11\n\x04seed\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x16\n\x0e\x66irst_position\x18\x04 \x01(\x04\x12\x13\n\x0b\x61lpha_bar_t\x18\x05 \x03(\x01\x12\x11\n\ttimesteps\x18\x06 \x03(\x03\x12(\n\x08schedule\x18\x07 \x01(\x0b\x32\x16.ddpm_prep.v1.Schedule\x12\x35\n\x0fprediction_type\x18\x08 \x01(\x0e\x32\x1c.ddpm_prep.v1.PredictionType\x12/\n\x11source_prediction\x18\t \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor\x12\x30\n\x12\x61\x64\x61pted_prediction\x18\n \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor\x12&\n\x05model\x18\x0b \x01(\x0b\x32\x17.ddpm_prep.v1.ModelCall\x12@\n\nconditions\x18\x0c \x03(\x0b\x32,.ddpm_prep.v1.PrepareRequest.ConditionsEntry\x12)\n\x05reply\x18\r \x01(\x0b\x32\x1a.ddpm_prep.v1.ReplyOptions\x12\x13\n\x0b\x66irst_index\x18\x0e \x01(\x04\x1aG\n\x0f\x43onditionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor:\x02\x38\x01\x42\x07\n\x05_seed\"5\n\x0fPrepareResponse\x12\"\n\x05\x62\x61tch\x18\x01 \x01(\x0b\x32\x13.ddpm_prep.v1.Batch\"\x9a\x04\n\x12ReconstructRequest\x12!\n\x03x_t\x18\x01 \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor\x12\x13\n\x0b\x61lpha_bar_t\x18\x02 \x03(\x01\x12\x11\n\ttimesteps\x18\x03 \x03(\x03\x12(\n\x08schedule\x18\x04 \x01(\x0b\x32\x16.ddpm_prep.v1.Schedule\x12\x35\n\x0fprediction_type\x18\x05 \x01(\x0e\x32\x1c.ddpm_prep.v1.PredictionType\x12/\n\x11source_prediction\x18\x06 \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor\x12\x30\n\x12\x61\x64\x61pted_prediction\x18\x07 \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor\x12&\n\x05model\x18\x08 \x01(\x0b\x32\x17.ddpm_prep.v1.ModelCall\x12\x44\n\nconditions\x18\t \x03(\x0b\x32\x30.ddpm_prep.v1.ReconstructRequest.ConditionsEntry\x12)\n\x05reply\x18\n \x01(\x0b\x32\x1a.ddpm_prep.v1.ReplyOptions\x12\x13\n\x0b\x66irst_index\x18\x0b \x01(\x04\x1aG\n\x0f\x43onditionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor:\x02\x38\x01\"9\n\x13ReconstructResponse\x12\"\n\x05\x62\x61tch\x18\x01 \x01(\x0b\x32\x13.ddpm_prep.v1.Batch\"\xbf\x01\n\rUploadRequest\x12$\n\x06images\x18\x01 \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor\x12?\n\nconditions\x18\x02 \x03(\x0b\x32+.ddpm_prep.v1.UploadRequest.ConditionsEntry\x1aG\n\x0f\x43onditionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor:\x02\x38\x01\"&\n\x0eUploadResponse\x12\x14\n\x0cimage_set_id\x18\x01 \x01(\t\"\x95\x01\n\x13UploadPiecesRequest\x12*\n\x05piece\x18\x01 \x01(\x0b\x32\x1b.ddpm_prep.v1.UploadRequest\x12\x13\n\x0bimage_count\x18\x02 \x01(\x04\x12\x14\n\x0cimage_set_id\x18\x03 \x01(\t\x12\'\n\x04\x64raw\x18\x04 \x01(\x0b\x32\x19.ddpm_prep.v1.DrawRequest\"s\n\x14UploadPiecesResponse\x12\"\n\x05\x62\x61tch\x18\x01 \x01(\x0b\x32\x13.ddpm_prep.v1.Batch\x12\x14\n\x0cimage_set_id\x18\x02 \x01(\t\x12\x0e\n\x06stored\x18\x03 \x01(\x08\x12\x11\n\tserver_id\x18\x04 \x01(\t\"\x94\x03\n\x0b\x44rawRequest\x12\x14\n\x0cimage_set_id\x18\x01 \x01(\t\x12\x0c\n\x04seed\x18\x02 \x01(\x04\x12\x19\n\x11global_batch_size\x18\x03 \x01(\x04\x12(\n\x08schedule\x18\x04 \x01(\x0b\x32\x16.ddpm_prep.v1.Schedule\x12\x35\n\x0fprediction_type\x18\x05 \x01(\x0e\x32\x1c.ddpm_prep.v1.PredictionType\x12\x0c\n\x04\x66lip\x18\x06 \x01(\x08\x12\x16\n\x0etimestep_start\x18\x07 \x01(\r\x12\x1a\n\rtimestep_stop\x18\x08 \x01(\rH\x00\x88\x01\x01\x12\x17\n\x0fshared_timestep\x18\t \x01(\x08\x12\x16\n\x0e\x66irst_position\x18\n \x01(\x04\x12\r\n\x05\x63ount\x18\x0b \x01(\r\x12&\n\x05model\x18\x0c \x01(\x0b\x32\x17.ddpm_prep.v1.ModelCall\x12)\n\x05reply\x18\r \x01(\x0b\x32\x1a.ddpm_prep.v1.ReplyOptionsB\x10\n\x0e_timestep_stop\"2\n\x0c\x44rawResponse\x12\"\n\x05\x62\x61tch\x18\x01 \x01(\x0b\x32\x13.ddpm_prep.v1.Batch\"@\n\tModelCall\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tcaller_id\x18\x02 \x01(\t\x12\x12\n\nbatch_size\x18\x03 \x01(\x04\"l\n\x0cReplyOptions\x12%\n\x07outputs\x18\x01 \x03(\x0e\x32\x14.ddpm_prep.v1.Output\x12\"\n\x05\x64type\x18\x02 \x01(\x0e\x32\x13.ddpm_prep.v1.DType\x12\x11\n\tas_values\x18\x03 \x01(\x08\"\xe7\x03\n\x05\x42\x61tch\x12!\n\x03x_t\x18\x01 \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor\x12#\n\x05noise\x18\x02 \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor\x12$\n\x06target\x18\x03 \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor\x12/\n\x11source_prediction\x18\x04 \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor\x12+\n\rsource_x0_hat\x18\x05 \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor\x12,\n\x0e\x61\x64\x61pted_x0_hat\x18\x06 \x01(\x0b\x32\x14.ddpm_prep.v1.Tensor\x12\x13\n\x0b\x61lpha_bar_t\x18\x07 \x03(\x01\x12\x14\n\x0csignal_scale\x18\x08 \x03(\x01\x12\x13\n\x0bnoise_scale\x18\t \x03(\x01\x12\x11\n\ttimesteps\x18\n \x03(\x03\x12\x35\n\x0fprediction_type\x18\x0b \x01(\x0e\x32\x1c.ddpm_prep.v1.PredictionType\x12\x15\n\rimage_indices\x18\x0c \x03(\x03\x12\x0f\n\x07\x66lipped\x18\r \x03(\x08\x12\x19\n\x11model_fingerprint\x18\x0e \x01(\t\x12\x17\n\x0fmodel_precision\x18\x0f \x01(\t\"\x10\n\x0eGetInfoRequest\"}\n\x0fGetInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12#\n\x06models\x18\x03 \x03(\x0b\x32\x13.ddpm_prep.v1.Model\x12$\n\x06limits\x18\x04 \x01(\x0b\x32\x14.ddpm_prep.v1.Limits\"\x82\x02\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x11\n\tprecision\x18\x03 \x01(\t\x12(\n\x08schedule\x18\x04 \x01(\x0b\x32\x16.ddpm_prep.v1.Schedule\x12\x35\n\x0fprediction_type\x18\x05 \x01(\x0e\x32\x1c.ddpm_prep.v1.PredictionType\x12\x15\n\x08\x63hannels\x18\x06 \x01(\rH\x00\x88\x01\x01\x12\x0c\n\x04size\x18\x07 \x03(\r\x12\x1b\n\x13required_conditions\x18\x08 \x03(\t\x12\x13\n\x0bmicro_batch\x18\t \x01(\rB\x0b\n\t_channels\"\xf0\x01\n\x06Limits\x12\x1b\n\x13max_sample_elements\x18\x01 \x01(\x04\x12\x19\n\x11max_piece_samples\x18\x02 \x01(\x04\x12\x19\n\x11max_message_bytes\x18\x03 \x01(\x04\x12\x11\n\tmax_calls\x18\x04 \x01(\x04\x12\x1b\n\x13max_bytes_in_flight\x18\x05 \x01(\x04\x12\x1b\n\x13max_image_set_bytes\x18\x06 \x01(\x04\x12\x16\n\x0emax_set_images\x18\x07 \x01(\x04\x12\x17\n\x0fmax_cache_bytes\x18\x08 \x01(\x04\x12\x15\n\rmax_timesteps\x18\t \x01(\x04*\xa8\x01\n\x06Output\x12\x16\n\x12OUTPUT_UNSPECIFIED\x10\x00\x12\x0e\n\nOUTPUT_X_T\x10\x01\x12\x10\n\x0cOUTPUT_NOISE\x10\x02\x12\x11\n\rOUTPUT_TARGET\x10\x03\x12\x1c\n\x18OUTPUT_SOURCE_PREDICTION\x10\x04\x12\x18\n\x14OUTPUT_SOURCE_X0_HAT\x10\x05\x12\x19\n\x15OUTPUT_ADAPTED_X0_HAT\x10\x06\x32\x90\x04\n\x0bPrepService\x12\x46\n\x07Prepare\x12\x1c.ddpm_prep.v1.PrepareRequest\x1a\x1d.ddpm_prep.v1.PrepareResponse\x12R\n\x0bReconstruct\x12 .ddpm_prep.v1.ReconstructRequest\x1a!.ddpm_prep.v1.ReconstructResponse\x12\x43\n\x06Upload\x12\x1b.ddpm_prep.v1.UploadRequest\x1a\x1c.ddpm_prep.v1.UploadResponse\x12W\n\x0cUploadPieces\x12!.ddpm_prep.v1.UploadPiecesRequest\x1a\".ddpm_prep.v1.UploadPiecesResponse(\x01\x12=\n\x04\x44raw\x12\x19.ddpm_prep.v1.DrawRequest\x1a\x1a.ddpm_prep.v1.DrawResponse\x12@\n\x05\x41udit\x12\x1a.ddpm_prep.v1.AuditRequest\x1a\x1b.ddpm_prep.v1.AuditResponse\x12\x46\n\x07GetInfo\x12\x1c.ddpm_prep.v1.GetInfoRequest\x1a\x1d.ddpm_prep.v1.GetInfoResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -29,48 +30,48 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_RECONSTRUCTREQUEST_CONDITIONSENTRY']._serialized_options = b'8\001'
   _globals['_UPLOADREQUEST_CONDITIONSENTRY']._options = None
   _globals['_UPLOADREQUEST_CONDITIONSENTRY']._serialized_options = b'8\001'
-  _globals['_OUTPUT']._serialized_start=3655
-  _globals['_OUTPUT']._serialized_end=3823
-  _globals['_PREPAREREQUEST']._serialized_start=98
-  _globals['_PREPAREREQUEST']._serialized_end=720
-  _globals['_PREPAREREQUEST_CONDITIONSENTRY']._serialized_start=640
-  _globals['_PREPAREREQUEST_CONDITIONSENTRY']._serialized_end=711
-  _globals['_PREPARERESPONSE']._serialized_start=722
-  _globals['_PREPARERESPONSE']._serialized_end=775
-  _globals['_RECONSTRUCTREQUEST']._serialized_start=778
-  _globals['_RECONSTRUCTREQUEST']._serialized_end=1316
-  _globals['_RECONSTRUCTREQUEST_CONDITIONSENTRY']._serialized_start=640
-  _globals['_RECONSTRUCTREQUEST_CONDITIONSENTRY']._serialized_end=711
-  _globals['_RECONSTRUCTRESPONSE']._serialized_start=1318
-  _globals['_RECONSTRUCTRESPONSE']._serialized_end=1375
-  _globals['_UPLOADREQUEST']._serialized_start=1378
-  _globals['_UPLOADREQUEST']._serialized_end=1569
-  _globals['_UPLOADREQUEST_CONDITIONSENTRY']._serialized_start=640
-  _globals['_UPLOADREQUEST_CONDITIONSENTRY']._serialized_end=711
-  _globals['_UPLOADRESPONSE']._serialized_start=1571
-  _globals['_UPLOADRESPONSE']._serialized_end=1609
-  _globals['_UPLOADPIECESREQUEST']._serialized_start=1612
-  _globals['_UPLOADPIECESREQUEST']._serialized_end=1761
-  _globals['_UPLOADPIECESRESPONSE']._serialized_start=1763
-  _globals['_UPLOADPIECESRESPONSE']._serialized_end=1878
-  _globals['_DRAWREQUEST']._serialized_start=1881
-  _globals['_DRAWREQUEST']._serialized_end=2285
-  _globals['_DRAWRESPONSE']._serialized_start=2287
-  _globals['_DRAWRESPONSE']._serialized_end=2337
-  _globals['_MODELCALL']._serialized_start=2339
-  _globals['_MODELCALL']._serialized_end=2403
-  _globals['_REPLYOPTIONS']._serialized_start=2405
-  _globals['_REPLYOPTIONS']._serialized_end=2513
-  _globals['_BATCH']._serialized_start=2516
-  _globals['_BATCH']._serialized_end=3003
-  _globals['_GETINFOREQUEST']._serialized_start=3005
-  _globals['_GETINFOREQUEST']._serialized_end=3021
-  _globals['_GETINFORESPONSE']._serialized_start=3023
-  _globals['_GETINFORESPONSE']._serialized_end=3148
-  _globals['_MODEL']._serialized_start=3151
-  _globals['_MODEL']._serialized_end=3409
-  _globals['_LIMITS']._serialized_start=3412
-  _globals['_LIMITS']._serialized_end=3652
-  _globals['_PREPSERVICE']._serialized_start=3826
-  _globals['_PREPSERVICE']._serialized_end=4288
+  _globals['_OUTPUT']._serialized_start=3681
+  _globals['_OUTPUT']._serialized_end=3849
+  _globals['_PREPAREREQUEST']._serialized_start=124
+  _globals['_PREPAREREQUEST']._serialized_end=746
+  _globals['_PREPAREREQUEST_CONDITIONSENTRY']._serialized_start=666
+  _globals['_PREPAREREQUEST_CONDITIONSENTRY']._serialized_end=737
+  _globals['_PREPARERESPONSE']._serialized_start=748
+  _globals['_PREPARERESPONSE']._serialized_end=801
+  _globals['_RECONSTRUCTREQUEST']._serialized_start=804
+  _globals['_RECONSTRUCTREQUEST']._serialized_end=1342
+  _globals['_RECONSTRUCTREQUEST_CONDITIONSENTRY']._serialized_start=666
+  _globals['_RECONSTRUCTREQUEST_CONDITIONSENTRY']._serialized_end=737
+  _globals['_RECONSTRUCTRESPONSE']._serialized_start=1344
+  _globals['_RECONSTRUCTRESPONSE']._serialized_end=1401
+  _globals['_UPLOADREQUEST']._serialized_start=1404
+  _globals['_UPLOADREQUEST']._serialized_end=1595
+  _globals['_UPLOADREQUEST_CONDITIONSENTRY']._serialized_start=666
+  _globals['_UPLOADREQUEST_CONDITIONSENTRY']._serialized_end=737
+  _globals['_UPLOADRESPONSE']._serialized_start=1597
+  _globals['_UPLOADRESPONSE']._serialized_end=1635
+  _globals['_UPLOADPIECESREQUEST']._serialized_start=1638
+  _globals['_UPLOADPIECESREQUEST']._serialized_end=1787
+  _globals['_UPLOADPIECESRESPONSE']._serialized_start=1789
+  _globals['_UPLOADPIECESRESPONSE']._serialized_end=1904
+  _globals['_DRAWREQUEST']._serialized_start=1907
+  _globals['_DRAWREQUEST']._serialized_end=2311
+  _globals['_DRAWRESPONSE']._serialized_start=2313
+  _globals['_DRAWRESPONSE']._serialized_end=2363
+  _globals['_MODELCALL']._serialized_start=2365
+  _globals['_MODELCALL']._serialized_end=2429
+  _globals['_REPLYOPTIONS']._serialized_start=2431
+  _globals['_REPLYOPTIONS']._serialized_end=2539
+  _globals['_BATCH']._serialized_start=2542
+  _globals['_BATCH']._serialized_end=3029
+  _globals['_GETINFOREQUEST']._serialized_start=3031
+  _globals['_GETINFOREQUEST']._serialized_end=3047
+  _globals['_GETINFORESPONSE']._serialized_start=3049
+  _globals['_GETINFORESPONSE']._serialized_end=3174
+  _globals['_MODEL']._serialized_start=3177
+  _globals['_MODEL']._serialized_end=3435
+  _globals['_LIMITS']._serialized_start=3438
+  _globals['_LIMITS']._serialized_end=3678
+  _globals['_PREPSERVICE']._serialized_start=3852
+  _globals['_PREPSERVICE']._serialized_end=4380
 # @@protoc_insertion_point(module_scope)

@@ -2,6 +2,7 @@
 """Client and server classes corresponding to protobuf-defined services."""
 import grpc
 
+from ddpm_prep.v1 import audit_pb2 as ddpm__prep_dot_v1_dot_audit__pb2
 from ddpm_prep.v1 import prep_pb2 as ddpm__prep_dot_v1_dot_prep__pb2
 
 
@@ -56,6 +57,11 @@ class PrepServiceStub(object):
                 '/ddpm_prep.v1.PrepService/Draw',
                 request_serializer=ddpm__prep_dot_v1_dot_prep__pb2.DrawRequest.SerializeToString,
                 response_deserializer=ddpm__prep_dot_v1_dot_prep__pb2.DrawResponse.FromString,
+                )
+        self.Audit = channel.unary_unary(
+                '/ddpm_prep.v1.PrepService/Audit',
+                request_serializer=ddpm__prep_dot_v1_dot_audit__pb2.AuditRequest.SerializeToString,
+                response_deserializer=ddpm__prep_dot_v1_dot_audit__pb2.AuditResponse.FromString,
                 )
         self.GetInfo = channel.unary_unary(
                 '/ddpm_prep.v1.PrepService/GetInfo',
@@ -120,6 +126,13 @@ class PrepServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Audit(self, request, context):
+        """Checks a step that other code computed, and names its mistakes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetInfo(self, request, context):
         """Describes the server, its models and its limits.
         """
@@ -154,6 +167,11 @@ def add_PrepServiceServicer_to_server(servicer, server):
                     servicer.Draw,
                     request_deserializer=ddpm__prep_dot_v1_dot_prep__pb2.DrawRequest.FromString,
                     response_serializer=ddpm__prep_dot_v1_dot_prep__pb2.DrawResponse.SerializeToString,
+            ),
+            'Audit': grpc.unary_unary_rpc_method_handler(
+                    servicer.Audit,
+                    request_deserializer=ddpm__prep_dot_v1_dot_audit__pb2.AuditRequest.FromString,
+                    response_serializer=ddpm__prep_dot_v1_dot_audit__pb2.AuditResponse.SerializeToString,
             ),
             'GetInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetInfo,
@@ -270,6 +288,23 @@ class PrepService(object):
         return grpc.experimental.unary_unary(request, target, '/ddpm_prep.v1.PrepService/Draw',
             ddpm__prep_dot_v1_dot_prep__pb2.DrawRequest.SerializeToString,
             ddpm__prep_dot_v1_dot_prep__pb2.DrawResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Audit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/ddpm_prep.v1.PrepService/Audit',
+            ddpm__prep_dot_v1_dot_audit__pb2.AuditRequest.SerializeToString,
+            ddpm__prep_dot_v1_dot_audit__pb2.AuditResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -10,7 +10,7 @@ from ddpm_prep.info import Info, Limits, write_info
 from ddpm_prep.v1 import prep_pb2
 from ddpm_prep_server.image_store import ImageStore
 from ddpm_prep_server.models.host import ModelHost
-from ddpm_prep_server.transport import uploads
+from ddpm_prep_server.transport import audits, uploads
 from ddpm_prep_server.transport.gate import Incoming
 from ddpm_prep_server.transport.jobs import Jobs
 
@@ -31,6 +31,7 @@ class Service:
             "Upload": self._upload,
             "UploadPieces": self._upload_pieces,
             "Draw": self._draw,
+            "Audit": self._audit,
             "GetInfo": self._get_info,
         }
 
@@ -72,6 +73,9 @@ class Service:
         request, _ = framing.decode(prep_pb2.DrawRequest, call.only_message())
         image_set = self._store.get(request.image_set_id)
         return self._jobs.draw(call, request, image_set, prep_pb2.DrawResponse())
+
+    def _audit(self, call: Incoming) -> bytes:
+        return audits.answer(call, self._limits)
 
     def _get_info(self, call: Incoming) -> bytes:
         framing.decode(prep_pb2.GetInfoRequest, call.only_message())

@@ -1,0 +1,92 @@
+"""`Client.audit`: sends a saved step in pieces, and joins the reports."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ddpm_prep import arrays, codec, framing, pieces, rules
+from ddpm_prep.audit.report import Report, merge, read_report, repeated_noise
+from ddpm_prep.audit.step import TENSORS, Step, read_step
+from ddpm_prep.batch import unwrap
+from ddpm_prep.calls import Call
+from ddpm_prep.connection import Connection
+from ddpm_prep.denoising import read_denoising
+from ddpm_prep.errors import InvalidInput
+from ddpm_prep.formulas import HostArray
+from ddpm_prep.info import Info, Limits
+from ddpm_prep.schedule import Schedule
+from ddpm_prep.v1 import audit_pb2
+
+ALIASES = {"source": "source_prediction", "adapted": "adapted_prediction"}  # as in `prepare`
+
+_SAMPLE_METADATA_BYTES = 64
+
+
+def audit(
+    connection: Connection,
+    info: Callable[[], Info],
+    tensors: Mapping[str, Any],
+    alpha_bar_t: Any,
+    timesteps: Any,
+    schedule: Schedule | None,
+    prediction_type: str | None,
+) -> Report:
+    if schedule is None and alpha_bar_t is not None:
+        timesteps = None  # They mean nothing without a schedule, and alpha_bar_t is enough.
+    step = read_step(
+        _to_host(tensors),
+        None if alpha_bar_t is None else arrays.to_host("alpha_bar_t", alpha_bar_t),
+        None if timesteps is None else arrays.to_host("timesteps", timesteps),
+        schedule,
+        read_denoising(schedule, prediction_type, None).prediction_type,
+    )
+    reports, digests = [], list[int]()
+    for rows in pieces.cut(step.shape[0], _piece_size(step, info().limits)):
+        reply = Call(connection, "Audit", _request(step, rows)).result()
+        response, _ = framing.decode(audit_pb2.AuditResponse, reply)
+        reports.append(read_report(response))
+        digests += response.noise_digests
+    return merge([*reports, Report(repeated_noise(digests), (), ())])
+
+
+def _to_host(given: Mapping[str, Any]) -> dict[str, HostArray]:
+    tensors = {}
+    for key, value in given.items():
+        name = ALIASES.get(key, key)
+        if name not in TENSORS:
+            raise InvalidInput(
+                f"audit got {rules.brief(key)}; its tensors are {', '.join(TENSORS)}"
+            )
+        if value is None:
+            continue
+        if name in tensors:
+            raise InvalidInput(f"{name} was given under two names; give it once")
+        if callable(value) or isinstance(value, str):
+            raise InvalidInput(
+                f"{key} is a {type(value).__name__}; audit takes saved tensors. "
+                "For live models, call ddpm_prep.audit_models"
+            )
+        tensors[name] = arrays.to_host_samples(key, unwrap(value))
+    return tensors
+
+
+def _piece_size(step: Step, limits: Limits) -> int:
+    """As many samples as the limits allow, since one sample's doubt is settled by the others."""
+    sample_bytes = sum(array[0].nbytes for array in step.tensors.values()) + _SAMPLE_METADATA_BYTES
+    room = min(limits.max_message_bytes // 2, limits.max_bytes_in_flight // 16)
+    return max(1, min(room // sample_bytes, limits.max_piece_samples))
+
+
+def _request(step: Step, rows: slice) -> bytes:
+    request = audit_pb2.AuditRequest(
+        prediction_type=codec.PREDICTION_TYPE_CODES[step.prediction_type], first_index=rows.start
+    )
+    alpha_bar_t = step.alpha_bar_t
+    if alpha_bar_t is not None and step.shape[0] in step.shape[1:]:
+        request.batch_alpha_bar_t.extend(alpha_bar_t.tolist())
+    if step.timesteps is not None and step.schedule is not None:
+        request.timesteps.extend(step.timesteps[rows].tolist())
+        request.schedule.CopyFrom(codec.schedule_message(step.schedule))
+        alpha_bar_t = step.saved_alpha_bar_t
+    if alpha_bar_t is not None:
+        request.alpha_bar_t.extend(alpha_bar_t[rows].tolist())
+    return codec.serialize(request, {name: array[rows] for name, array in step.tensors.items()})

@@ -1,0 +1,1 @@
+"""Checks a step that other code computed against the protocol, and names its mistakes."""

@@ -1,0 +1,80 @@
+"""Compares a saved tensor with the protocol, and decides which mistake explains a difference."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ddpm_prep.audit.report import Finding, Report, Unchecked
+from ddpm_prep.formulas import HostArray
+from ddpm_prep_server.audit.coefficients import Cause
+from ddpm_prep_server.audit.recipe import Recipe, measure, reproduces
+from ddpm_prep_server.audit.tolerance import Operand
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A saved tensor, how it should have been made, and how else it might have been.
+
+    A suspect with no cause is another correct way. `otherwise` is the mistake and the message for
+    a difference that no suspect explains.
+    """
+
+    name: str
+    saved: Operand
+    recipe: Recipe
+    suspects: Iterable[tuple[Cause | None, Recipe]]
+    otherwise: tuple[str, str]
+
+
+def judge(comparison: Comparison, samples: Callable[[HostArray], tuple[int, ...]]) -> Report:
+    """`samples` turns a mask into the caller's indices."""
+    name, saved, recipe = comparison.name, comparison.saved, comparison.recipe
+    distance = measure(recipe, saved)
+    finite = saved.finite & recipe.first.finite & recipe.second.finite
+    excess = distance.error - distance.tolerance
+    wrong = finite & (excess > 0)
+    findings = []
+    for mistake, message, rows in _explain(comparison, wrong, finite) if wrong.any() else ():
+        worst = np.where(rows, excess, 0).argmax()
+        size = float(distance.error[worst]), float(distance.tolerance[worst])
+        findings.append(Finding(mistake, name, message, samples(rows), *size))
+    blind = finite & distance.coarse & ~wrong
+    gaps = {
+        "it or an input is not finite": ~finite,
+        "at this alpha_bar_t rounding could hide a mistake; save the tensors in float32": blind,
+    }
+    return Report(
+        tuple(findings),
+        (name,) if (finite & ~blind).any() else (),
+        tuple(Unchecked(name, why, samples(rows)) for why, rows in gaps.items() if rows.any()),
+    )
+
+
+def _explain(
+    comparison: Comparison, wrong: HostArray, finite: HostArray
+) -> Iterator[tuple[str, str, HostArray]]:
+    """Share out the wrong samples, first to the mistake that explains the most of them."""
+    fits: dict[Cause, HostArray] = {}
+    for cause, suspect in comparison.suspects:
+        rows = reproduces(suspect, comparison.saved, finite)
+        if cause is None:
+            wrong = wrong & ~rows
+        else:
+            fits[cause] = rows | fits.get(cause, False)
+    recipe = comparison.recipe
+    if any(tensor.is_half for tensor in (comparison.saved, recipe.first, recipe.second)):
+        # Tolerances this wide let a suspect fit the odd sample by chance.
+        fits = {cause: rows for cause, rows in fits.items() if rows[wrong].all()}
+
+    while fits := {cause: rows for cause, rows in fits.items() if rows[wrong].any()}:
+        # A tie goes to the suspect that the other samples contradict least.
+        scores = {cause: (rows[wrong].sum(), rows.sum()) for cause, rows in fits.items()}
+        best = max(scores, key=scores.__getitem__)
+        rows = fits[best] & wrong
+        tied = [c for c in fits if scores[c] == scores[best] and fits[c][rows].all()]
+        mistake = best.mistake if all(c.mistake == best.mistake for c in tied) else "mismatch"
+        yield mistake, "the values match " + ", or equally ".join(c.text for c in tied), rows
+        wrong = wrong & ~rows
+    if wrong.any():
+        yield *comparison.otherwise, wrong
