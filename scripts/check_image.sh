@@ -1,0 +1,82 @@
+#!/usr/bin/env bash
+# Builds the CPU image and checks a server started from it. Run as root on Debian 12.
+#
+# It needs no container engine and no image registry: mmdebstrap makes the base, buildah builds the
+# Dockerfile, and bubblewrap starts the result as an engine would. The server is PID 1, runs as the
+# image's user, can write nowhere, and has a network of its own with nothing but loopback.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+fail() { echo "FAILED: $*" >&2; exit 1; }
+
+if ! hash buildah bwrap jq mmdebstrap pgrep 2>/dev/null; then
+  apt-get update -qq
+  DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
+    bubblewrap buildah jq mmdebstrap procps >/dev/null
+fi
+
+work=$(mktemp -d)
+sandbox=
+buildah() { command buildah --root "$work/storage" --runroot "$work/run" "$@"; }
+clean_up() {
+  if [ -n "$sandbox" ]; then
+    pkill -KILL --parent "$sandbox" || true
+    cat "$work/log"
+  fi
+  buildah rm --all >/dev/null
+  rm -rf --one-file-system "$work"
+}
+trap clean_up EXIT
+
+echo "== build"
+mmdebstrap --quiet --variant=apt --include=python3,python3-venv,ca-certificates \
+  bookworm "$work/base.tar"
+base=$(buildah from scratch)
+buildah add --quiet "$base" "$work/base.tar" /
+buildah config --env PATH=/usr/local/bin:/usr/sbin:/usr/bin "$base"
+buildah commit --quiet --rm "$base" base >/dev/null
+# pip trusts what this machine trusts. Only Docker's image format keeps a health check.
+roots=/etc/ssl/certs/ca-certificates.crt
+buildah build --quiet --isolation chroot --format docker --volume "$roots:$roots:ro" \
+  --build-arg BASE_IMAGE=base --tag ddpm-prep . >/dev/null
+root=$(buildah mount "$(buildah from ddpm-prep)")
+echo "the image holds $(du -sm "$root" | cut -f1) MiB"
+
+config() { buildah inspect --type image ddpm-prep | jq -r ".Docker.config | $1"; }
+mapfile -t environment < <(config '.Env[]')
+mapfile -t command < <(config '.Entrypoint + .Cmd | .[]')
+health_check=$(config '.Healthcheck.Test[1]')
+IFS=: read -r uid gid < <(config .User)
+[ "$uid" -gt 0 ] || fail "the image runs as root"
+
+as_user=(setpriv --reuid "$uid" --regid "$gid" --clear-groups env -i "${environment[@]}")
+docker_run=(bwrap --ro-bind "$root" / --dev /dev --remount-ro /dev --proc /proc --chdir /
+  --unshare-net --unshare-pid --as-pid-1 "${as_user[@]}")
+docker_exec() { nsenter --target "$server" --mount --net --pid --root --wd "${as_user[@]}" "$@"; }
+
+echo "== without a token it refuses to serve"
+timeout 30 "${docker_run[@]}" "${command[@]}" 2>"$work/log" && fail "it exited with status 0"
+grep "must authenticate" "$work/log" || fail "$(cat "$work/log")"
+
+echo "== with one it turns healthy"
+token=DDPM_PREP_TOKEN=$(od -An -N16 -tx8 /dev/urandom | tr -d ' ')
+"${docker_run[@]}" "$token" "${command[@]}" 2>"$work/log" &
+sandbox=$!
+deadline=$((SECONDS + 120))
+until sleep 3 && server=$(pgrep --parent $sandbox) && docker_exec sh -c "$health_check"; do
+  kill -0 $sandbox || fail "the server exited"
+  [ $SECONDS -lt $deadline ] || fail "the server is not healthy after 120 seconds"
+done
+docker_exec DDPM_PREP_HEALTH_PORT=1 sh -c "$health_check" 2>/dev/null &&
+  fail "the health check passes without a server"
+docker_exec grep -qx ddpm-prep /proc/1/comm || fail "the server is not PID 1"
+
+echo "== it gives the right values"
+docker_exec "$token" ddpm-prep smoke --address 127.0.0.1:50051
+
+echo "== SIGTERM ends it with status 0"
+kill -TERM "$server"
+timeout 30 tail --pid $sandbox -f /dev/null || fail "the server ignored SIGTERM"
+wait $sandbox || fail "the status is $?"
+sandbox=
+cat "$work/log"
