@@ -62,7 +62,7 @@ def wrong_levels(step: Step, alpha_bar: HostArray) -> Suspects:
     yield cause, correct(1 - step.schedule.betas[t])
     for name, other in _known_schedules(len(table)).items():
         yield Cause("other_schedule", f"the schedule {name}"), correct(other[t])
-    if table[0] > table[-1] > 0 and np.sqrt(table[0]) > np.sqrt(table[-1]):
+    if np.sqrt(table[0]) > np.sqrt(table[-1]) > 0:
         rescaled = np.cumprod(1 - curves.zero_terminal_snr(table))
         yield Cause("other_schedule", "this schedule with zero terminal SNR"), correct(rescaled[t])
 

@@ -30,7 +30,7 @@ class Operand:
 
 def operand(values: HostArray) -> Operand:
     finite = np.asarray(np.isfinite(values).all(axis=(1, 2, 3)))
-    info = ml_dtypes.finfo(_computed_in(values))
+    info = ml_dtypes.finfo(_computed_in(values))  # type: ignore[no-untyped-call]
     relative = max(float(info.eps) / 2, _FINEST)
     return Operand(values, relative, float(info.smallest_subnormal), finite)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -35,7 +36,7 @@ def judge(comparison: Comparison, samples: Callable[[HostArray], tuple[int, ...]
     excess = distance.error - distance.tolerance
     wrong = finite & (excess > 0)
     findings = []
-    for mistake, message, rows in _explain(comparison, wrong, finite) if wrong.any() else ():
+    for mistake, message, rows in _explain(comparison, wrong) if wrong.any() else ():
         worst = np.where(rows, excess, 0).argmax()
         size = float(distance.error[worst]), float(distance.tolerance[worst])
         findings.append(Finding(mistake, name, message, samples(rows), *size))
@@ -51,28 +52,26 @@ def judge(comparison: Comparison, samples: Callable[[HostArray], tuple[int, ...]
     )
 
 
-def _explain(
-    comparison: Comparison, wrong: HostArray, finite: HostArray
-) -> Iterator[tuple[str, str, HostArray]]:
+def _explain(comparison: Comparison, wrong: HostArray) -> Iterator[tuple[str, str, HostArray]]:
     """Share out the wrong samples, first to the mistake that explains the most of them."""
     fits: dict[Cause, HostArray] = {}
     for cause, suspect in comparison.suspects:
-        rows = reproduces(suspect, comparison.saved, finite)
+        rows = reproduces(suspect, comparison.saved, wrong)
         if cause is None:
             wrong = wrong & ~rows
         else:
             fits[cause] = rows | fits.get(cause, False)
+    # An unknown error can fit a suspect in the odd sample by chance, and more so in half precision.
     recipe = comparison.recipe
-    if any(tensor.is_half for tensor in (comparison.saved, recipe.first, recipe.second)):
-        # Tolerances this wide let a suspect fit the odd sample by chance.
-        fits = {cause: rows for cause, rows in fits.items() if rows[wrong].all()}
+    is_half = any(tensor.is_half for tensor in (comparison.saved, recipe.first, recipe.second))
+    unexplained = reduce(lambda rest, rows: rest & ~rows, fits.values(), wrong)
+    quorum = (wrong if is_half else unexplained).sum()
+    fits = {cause: rows for cause, rows in fits.items() if rows[wrong].sum() >= quorum}
 
     while fits := {cause: rows for cause, rows in fits.items() if rows[wrong].any()}:
-        # A tie goes to the suspect that the other samples contradict least.
-        scores = {cause: (rows[wrong].sum(), rows.sum()) for cause, rows in fits.items()}
-        best = max(scores, key=scores.__getitem__)
+        best = max(fits, key=lambda cause: fits[cause][wrong].sum())
         rows = fits[best] & wrong
-        tied = [c for c in fits if scores[c] == scores[best] and fits[c][rows].all()]
+        tied = [cause for cause in fits if fits[cause][rows].all()]
         mistake = best.mistake if all(c.mistake == best.mistake for c in tied) else "mismatch"
         yield mistake, "the values match " + ", or equally ".join(c.text for c in tied), rows
         wrong = wrong & ~rows
