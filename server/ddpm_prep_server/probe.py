@@ -12,10 +12,9 @@ _TIMEOUT_S = 5
 def probe(address: str) -> None:
     """Exit 0 if the health port at ADDRESS says SERVING, and 1 otherwise."""
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        check = health_pb2_grpc.HealthStub(channel).Check  # type: ignore[attr-defined]
         try:
-            reply = health_pb2_grpc.HealthStub(channel).Check(
-                health_pb2.HealthCheckRequest(), timeout=_TIMEOUT_S
-            )
+            reply = check(health_pb2.HealthCheckRequest(), timeout=_TIMEOUT_S)
         except grpc.RpcError as error:
             raise click.ClickException(f"no answer from {address}: {error.details()}") from None
     if reply.status != reply.SERVING:
