@@ -31,14 +31,7 @@ class _Unusual(Exception):
 
 def encode(message: Message, payloads: Mapping[str, memoryview]) -> bytes:
     """`message`, with each payload as the `data` of the tensor at its path."""
-    # Parsers merge a repeated occurrence of a message field into the earlier one.
-    parts: list[Buffer] = [message.SerializeToString()]
-    for path, payload in payloads.items():
-        header = b""
-        for tag in _tags(message.DESCRIPTOR, path):
-            header = tag + _varint(len(header) + len(payload)) + header
-        parts += header, payload
-    return b"".join(parts)
+    return b"".join(_splice(message, {f"{path}.data": data for path, data in payloads.items()}))
 
 
 def decode(message_type: type[M], raw: bytes) -> tuple[M, Payloads]:
@@ -53,6 +46,23 @@ def decode(message_type: type[M], raw: bytes) -> tuple[M, Payloads]:
         return message_type.FromString(raw), payloads
     except (DecodeError, UnicodeDecodeError):
         raise InvalidInput(f"the message is not a valid {message_type.__name__}") from None
+
+
+def _splice(message: Message, payloads: Mapping[str, memoryview]) -> list[Buffer]:
+    """The parts of `message`, with each field once: protobuf.js does not merge repeated ones."""
+    by_field: dict[str, Payloads] = {}
+    for path, payload in payloads.items():
+        name, _, below = path.partition(".")
+        by_field.setdefault(name, {})[below] = payload
+    rest = type(message)()
+    rest.CopyFrom(message)
+    parts: list[Buffer] = []
+    for name, inner in by_field.items():
+        field = message.DESCRIPTOR.fields_by_name[name]
+        body = _splice(getattr(message, name), inner) if field.message_type else [inner[""]]
+        parts += _varint(field.number << 3 | _DELIMITED), _varint(sum(map(len, body))), *body
+        rest.ClearField(name)
+    return [rest.SerializeToString(), *parts]
 
 
 def _lift(view: memoryview, descriptor: Any, path: str, payloads: Payloads) -> bytes:
@@ -94,17 +104,6 @@ def _children(descriptor: Any) -> dict[int, Any]:
             if field.message_type and field.has_presence and _children(field.message_type)
         ]
     return {field.number << 3 | _DELIMITED: field for field in fields}
-
-
-@cache
-def _tags(descriptor: Any, path: str) -> list[bytes]:
-    """The encoded tags on the way to a tensor's data, innermost first."""
-    tags = []
-    for name in *path.split("."), "data":
-        field = descriptor.fields_by_name[name]
-        tags.append(_varint(field.number << 3 | _DELIMITED))
-        descriptor = field.message_type
-    return tags[::-1]
 
 
 def _varint(value: int) -> bytes:
