@@ -30,3 +30,53 @@ def client(server):
 @pytest.fixture(scope="session")
 def stub(server):
     return server.stub()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("torch finds no CUDA device")
+
+
+@pytest.fixture(scope="session")
+def hosting(tmp_path_factory):
+    """The arguments of a server with every small model."""
+    from tests import models
+
+    def saved(name, unet, **options):
+        return f"{name}={models.save(tmp_path_factory.mktemp(name), unet, **options)}"
+
+    factories = ["tiny", "learned_variance", "velocity", "awkward"]
+    specs = [f"{name}=tests.factories:{name}" for name in factories]
+    specs += [
+        f"{name}=tests.factories:{name},micro_batch=8" for name in ("witness", "slow_witness")
+    ]
+    specs += [
+        "tiny_bf16=tests.factories:tiny,autocast=bfloat16",
+        saved("unet", models.small_unet(dropout=0.5), flat=True),
+        saved("any_size", models.small_unet()) + ",size=any",
+        saved("labelled", models.small_unet(**models.LABELLED), safe_serialization=False),
+        saved("text", models.small_unet(**models.TEXT), prediction_type="v_prediction"),
+        saved("sdxl", models.small_unet(**models.SDXL)),
+    ]
+    return [word for spec in specs for word in ("--model", spec)]
+
+
+@pytest.fixture(scope="session")
+def host(hosting):
+    """A server that hosts the small models on the CPU."""
+    with Server(*hosting, "--device", "cpu") as running:
+        yield running
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def hosted(request, hosting):
+    """A client of such a server, on each device."""
+    if request.param == "cpu":
+        with request.getfixturevalue("host").client() as connected:
+            yield connected
+    else:
+        with Server(*hosting, "--device", "cuda") as running, running.client() as connected:
+            yield connected

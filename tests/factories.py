@@ -9,7 +9,7 @@ from ddpm_prep import Schedule
 
 
 class Tiny(nn.Module):
-    """Has dropout and batch norm, and is built in train mode. It is shaped like guided-diffusion's."""
+    """Has dropout and batch norm, starts in train mode, and takes guided-diffusion's `y`."""
 
     in_channels = 3
 

@@ -158,3 +158,16 @@ def normal(*shape, seed=0, dtype=np.float32):
 
 def pixels(*shape, seed=0):
     return np.random.default_rng(seed).integers(0, 256, shape, np.uint8)
+
+
+def torchrun():
+    """The command that starts two ranks on loopback."""
+    options = f"--nproc-per-node=2 --master-addr=127.0.0.1 --master-port={free_port()}"
+    return [
+        "env",
+        "GLOO_SOCKET_IFNAME=lo",
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        *options.split(),
+    ]

@@ -10,6 +10,17 @@ import torch
 from ddpm_prep import load_images
 
 CIFAR = "google/ddpm-cifar10-32"
+LABELLED = {"num_class_embeds": 10, "out_channels": 6}
+TEXT = {
+    "cross_attention_dim": 12,
+    "attention_head_dim": 2,
+    "down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"),
+}
+SDXL = TEXT | {
+    "addition_embed_type": "text_time",
+    "addition_time_embed_dim": 4,
+    "projection_class_embeddings_input_dim": 6 * 4 + 5,
+}
 _PHOTOS = ["astronaut.png", "chelsea.png", "coffee.png", "rocket.jpg"]
 
 
@@ -25,6 +36,8 @@ def small_unet(**config):
     torch.manual_seed(0)
     defaults = {
         "sample_size": 16,
+        "in_channels": 3,
+        "out_channels": 3,
         "block_out_channels": (8, 16),
         "layers_per_block": 1,
         "norm_num_groups": 4,
