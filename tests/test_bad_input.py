@@ -104,7 +104,7 @@ def test_reconstruct_refuses_a_bad_x_t(client, source, prediction_type):
 
 
 def test_reconstruct_needs_a_branch(client):
-    with pytest.raises(InvalidInput, match="source, adapted or both"):
+    with pytest.raises(InvalidInput, match="a source or an adapted prediction"):
         client.reconstruct(X, alpha_bar_t=0.5)
 
 

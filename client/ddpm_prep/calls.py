@@ -59,6 +59,7 @@ class Call:
         connection = self._connection
         began = time.monotonic()
         remaining, pause = connection.timeout, 0.02
+        error: errors.Error | None = None
         while True:
             try:
                 reply = self._future or self._send(remaining)
@@ -72,7 +73,9 @@ class Call:
             except grpc.FutureCancelledError:
                 raise errors.Error("the call was cancelled") from None
             except grpc.RpcError as failure:
-                error = _translate(failure)
+                # A retry that the deadline cuts short says less than the failure before it.
+                if error is None or failure.code() != _Code.DEADLINE_EXCEEDED:
+                    error = _translate(failure)
             self._future = None
             if type(error) is not errors.Unavailable:
                 connection.has_answered = True

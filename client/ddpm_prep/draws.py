@@ -109,8 +109,20 @@ class Draws:
     def _upload_and_draw(
         self, request: prep_pb2.DrawRequest, step: int
     ) -> tuple[prep_pb2.Batch, framing.Payloads]:
+        response, payloads = self._upload(step, request)
+        # A balancer may have picked a replica that had the set, and with round robin it could do
+        # so every time. So go round until the one that lacks it is found, or one comes up twice.
+        latest, seen = response, set()
+        while not latest.stored and latest.server_id not in seen:
+            seen.add(latest.server_id)
+            latest, _ = self._upload(step, None)
+        return response.batch, payloads
+
+    def _upload(
+        self, step: int, draw: prep_pb2.DrawRequest | None
+    ) -> tuple[prep_pb2.UploadPiecesResponse, framing.Payloads]:
         image_set = self._plan.image_set
-        call = Call(self._connection, "UploadPieces", upload_messages(image_set, request)).start()
+        call = Call(self._connection, "UploadPieces", upload_messages(image_set, draw)).start()
         response, payloads = framing.decode(prep_pb2.UploadPiecesResponse, self._await(call))
         if response.stored:
             steps = self._uploads[response.server_id]
@@ -121,7 +133,7 @@ class Draws:
                     f"in {step - steps[0] + 1} steps: the sets in use exceed its "
                     "max_image_set_bytes, so raise that or stream fewer sets at once"
                 )
-        return response.batch, payloads
+        return response, payloads
 
     def _stage(self, step: int, assembly: pieces.Assembly) -> Finish:
         plan, form, local = self._plan, self._plan.form, self._local

@@ -81,7 +81,7 @@ def required(schedule: Schedule | None) -> Schedule:
     if schedule is None:
         raise InvalidInput(
             "timesteps need a schedule or a hosted source model; there is no default schedule, "
-            "so pass the one that the source was trained on, such as Schedule.linear()"
+            "so pass the one that the source was trained on"
         )
     return schedule
 

@@ -61,7 +61,7 @@ def check_noise_or_seed(has_noise: bool, has_seed: bool) -> None:
 
 def check_some_branch(has_branch: bool) -> None:
     if not has_branch:
-        raise InvalidInput("reconstruct needs source, adapted or both; got neither")
+        raise InvalidInput("reconstructing needs a source or an adapted prediction; got neither")
 
 
 def check_model_name(name: str, hosted: Collection[str]) -> None:
