@@ -1,0 +1,1 @@
+"""Benchmarks. Each reports ratios within one run; docs/performance.md has the current figures."""
