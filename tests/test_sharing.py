@@ -94,7 +94,9 @@ def test_four_trainers_on_one_stream_cost_one(host):
         with host.client() as client:
             stream = client.batches(
                 client.upload(pixels(10, 3, 4, 4)),
-                batch_size=batch_size, rank=rank, world_size=world_size,
+                batch_size=batch_size,
+                rank=rank,
+                world_size=world_size,
                 **{"seed": 41, "steps": 6, "source": "slow_witness", **PREDICTION},
             )
             return np.stack([batch.source_prediction for batch in stream])

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from functools import lru_cache, reduce
+from functools import lru_cache
+from operator import attrgetter
 
 import numpy as np
 from google.protobuf.message import Message
@@ -39,20 +40,24 @@ _MAX_RANK = 8
 
 
 def serialize(message: Message, tensors: Mapping[str, HostArray]) -> bytes:
-    """`message` with a tensor at each dotted field path. The elements are copied once."""
-    payloads = {
-        path: _describe(reduce(getattr, path.split("."), message), array)  # type: ignore[arg-type]
-        for path, array in tensors.items()
-    }
+    """`message`, which is used up, with a tensor at each dotted field path."""
+    payloads = {}
+    for path, array in tensors.items():
+        tensor = attrgetter(path)(message)
+        if array.nbytes < framing.SMALL_BYTES:
+            write_tensor(tensor, array)
+        else:
+            _describe(tensor, array)
+            payloads[path] = array.ravel().view(np.uint8).data
     return framing.encode(message, payloads)
 
 
 def write_tensor(tensor: tensor_pb2.Tensor, array: HostArray, as_values: bool = False) -> None:
-    data = _describe(tensor, array)
+    _describe(tensor, array)
     if as_values:
         tensor.values.extend(array.astype(np.float64).ravel().tolist())
     else:
-        tensor.data = bytes(data)
+        tensor.data = array.tobytes()
 
 
 def read_tensor(name: str, tensor: tensor_pb2.Tensor, data: memoryview | None = None) -> HostArray:
@@ -94,15 +99,13 @@ def schedule_message(schedule: Schedule) -> schedule_pb2.Schedule:
     return schedule_pb2.Schedule(betas=schedule.betas.tolist())
 
 
-def _describe(tensor: tensor_pb2.Tensor, array: HostArray) -> memoryview:
-    """Fill in the dtype and shape, and return the row-major bytes."""
+def _describe(tensor: tensor_pb2.Tensor, array: HostArray) -> None:
     tensor.dtype = DTYPE_CODES[array.dtype]
-    tensor.shape[:] = array.shape
-    return array.ravel().view(np.uint8).data
+    tensor.shape.extend(array.shape)
 
 
 def _from_values(name: str, values: HostArray, dtype: DType) -> HostArray:
-    if dtype.name in dtypes.FLOATS:
+    if dtype in dtypes.FLOATS.values():
         return dtypes.cast(values, dtype)
     with np.errstate(invalid="ignore"):
         array = values.astype(dtype)

@@ -25,6 +25,8 @@ FLOATS = {dtype.name: dtype for dtype in (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)}
 
 def float_dtype(dtype: object) -> DType:
     """The floating type that a name or a NumPy, torch or JAX dtype stands for."""
+    if isinstance(dtype, np.dtype) and dtype in FLOATS.values():  # NumPy is slow to name a dtype.
+        return dtype
     name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
     if name not in FLOATS:
         raise InvalidInput(f"dtype is {name}; it must be one of {', '.join(FLOATS)}")

@@ -21,7 +21,8 @@ Buffer: TypeAlias = bytes | memoryview
 Payloads: TypeAlias = dict[str, memoryview]
 
 _VARINT, _DELIMITED = 0, 2
-_SMALL_BYTES = 16 << 10  # below this, copying is cheaper than walking the fields in Python
+_DATA_TAG = bytes([Tensor.DATA_FIELD_NUMBER << 3 | _DELIMITED])
+SMALL_BYTES = 16 << 10  # below this, copying is cheaper than walking the fields in Python
 _MAX_FIELDS = 64  # bounds the Python time that a message of countless tiny fields can cost
 
 
@@ -30,14 +31,14 @@ class _Unusual(Exception):
 
 
 def encode(message: Message, payloads: Mapping[str, memoryview]) -> bytes:
-    """`message`, with each payload as the `data` of the tensor at its path."""
-    return b"".join(_splice(message, {f"{path}.data": data for path, data in payloads.items()}))
+    """`message`, with each payload as the `data` of the tensor at its path. It is used up."""
+    return b"".join(_splice(message, payloads)) if payloads else message.SerializeToString()
 
 
 def decode(message_type: type[M], raw: bytes) -> tuple[M, Payloads]:
     """The message, and views into `raw` of the tensor data that was lifted out of it."""
     payloads: Payloads = {}
-    if len(raw) >= _SMALL_BYTES:
+    if len(raw) >= SMALL_BYTES:
         try:
             raw = _lift(memoryview(raw), message_type.DESCRIPTOR, "", payloads)
         except (_Unusual, IndexError):
@@ -50,19 +51,19 @@ def decode(message_type: type[M], raw: bytes) -> tuple[M, Payloads]:
 
 def _splice(message: Message, payloads: Mapping[str, memoryview]) -> list[Buffer]:
     """The parts of `message`, with each field once: protobuf.js does not merge repeated ones."""
+    if isinstance(message, Tensor):
+        return [message.SerializeToString(), _DATA_TAG, _varint(len(payloads[""])), payloads[""]]
     by_field: dict[str, Payloads] = {}
     for path, payload in payloads.items():
         name, _, below = path.partition(".")
         by_field.setdefault(name, {})[below] = payload
-    rest = type(message)()
-    rest.CopyFrom(message)
     parts: list[Buffer] = []
     for name, inner in by_field.items():
-        field = message.DESCRIPTOR.fields_by_name[name]
-        body = _splice(getattr(message, name), inner) if field.message_type else [inner[""]]
-        parts += _varint(field.number << 3 | _DELIMITED), _varint(sum(map(len, body))), *body
-        rest.ClearField(name)
-    return [rest.SerializeToString(), *parts]
+        tag = message.DESCRIPTOR.fields_by_name[name].number << 3 | _DELIMITED
+        body = _splice(getattr(message, name), inner)
+        parts += _varint(tag), _varint(sum(map(len, body))), *body
+        message.ClearField(name)
+    return [message.SerializeToString(), *parts]
 
 
 def _lift(view: memoryview, descriptor: Any, path: str, payloads: Payloads) -> bytes:
@@ -107,23 +108,24 @@ def _children(descriptor: Any) -> dict[int, Any]:
 
 
 def _varint(value: int) -> bytes:
-    groups = bytearray()
+    groups = []
     while value > 0x7F:
         groups.append(value & 0x7F | 0x80)
         value >>= 7
-    groups.append(value)
-    return bytes(groups)
+    return bytes((*groups, value))
 
 
 def _read_varint(view: memoryview, at: int) -> tuple[int, int]:
     """The value, and where it ends. One padded with zero groups counts as unusual."""
+    if view[at] < 0x80:
+        return view[at], at + 1
     value = 0
     for shift in range(0, 70, 7):
         group = view[at]
         at += 1
         value |= (group & 0x7F) << shift
         if group < 0x80:
-            if shift and not group:
+            if not group:
                 break
             return value, at
     raise _Unusual

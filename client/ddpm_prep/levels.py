@@ -1,8 +1,7 @@
 """How much noise each sample gets: alpha_bar_t, given directly or by timestep."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-
-import numpy as np
 
 from ddpm_prep import curves
 from ddpm_prep.dtypes import BOOL, FLOAT64, INT64
@@ -36,29 +35,32 @@ def resolve(
 ) -> Levels:
     """Check the levels of `count` samples, which errors number from `first_index`."""
 
-    def require(valid: HostArray, name: str, values: HostArray, rule: str) -> None:
-        if not valid.all():
-            row = int(valid.argmin())
-            raise InvalidInput(f"{name} is {values[row]} for sample {first_index + row}; {rule}")
+    def require(valid: Callable[[float], bool], rule: str) -> None:
+        # Batches are short, and on short arrays NumPy's reductions are slower than Python's.
+        if not all(map(valid, given)):
+            row = list(map(valid, given)).index(False)
+            raise InvalidInput(f"{name} is {given[row]} for sample {first_index + row}; {rule}")
 
     if alpha_bar_t is not None and timesteps is None:
-        name = "alpha_bar_t"
-        given = alpha_bar = _per_sample(name, alpha_bar_t, count).astype(FLOAT64)
-        require((given >= 0) & (given <= 1), name, given, "it must be from 0 to 1")
+        alpha_bar = _per_sample("alpha_bar_t", alpha_bar_t, count).astype(FLOAT64)
+        name, given = "alpha_bar_t", alpha_bar.tolist()
+        require(lambda value: 0 <= value <= 1, "it must be from 0 to 1")
+        if prediction_type == "epsilon":
+            require(bool, _NO_SIGNAL)
     elif timesteps is not None and alpha_bar_t is None:
-        name, table = "timesteps", required(schedule).alpha_bar
-        given = _per_sample(name, timesteps, count)
-        valid = (given >= 0) & (given < len(table))
-        if given.dtype != INT64:
-            valid &= given == np.floor(given)
-        require(valid, name, given, f"it must be an integer from 0 to {len(table) - 1}")
-        timesteps = given.astype(INT64)
+        table, timesteps = required(schedule).alpha_bar, _per_sample("timesteps", timesteps, count)
+        name, given, length = "timesteps", timesteps.tolist(), len(table)
+        require(
+            lambda t: 0 <= t < length and t % 1 == 0,
+            f"it must be an integer from 0 to {length - 1}",
+        )
+        timesteps = timesteps.astype(INT64)
         alpha_bar = table[timesteps]
+        if prediction_type == "epsilon" and table[-1] == 0:
+            require(lambda t: bool(table[int(t)]), f"alpha_bar_t is 0 and {_NO_SIGNAL}")
     else:
         got = "neither" if timesteps is None else "both"
         raise InvalidInput(f"give exactly one of alpha_bar_t and timesteps; got {got}")
-    if prediction_type == "epsilon":
-        require(alpha_bar > 0, name, given, f"alpha_bar_t is 0 and {_NO_SIGNAL}")
     return Levels(alpha_bar, timesteps, prediction_type)
 
 

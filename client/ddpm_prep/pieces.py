@@ -11,7 +11,8 @@ from ddpm_prep.formulas import HostArray
 from ddpm_prep.info import ModelInfo
 from ddpm_prep.v1 import prep_pb2
 
-PIECE_BYTES = 2 << 20  # of request and reply together; small enough to stay in a core's cache
+# Request and reply together. Smaller pieces pay more for calls, and larger ones for page faults.
+PIECE_BYTES = 5 << 20
 _MAX_SAMPLES = 4096
 _SAMPLE_METADATA_BYTES = 64
 

@@ -1,6 +1,7 @@
 """Runs a server as the whole of a process, which it may therefore tune."""
 
 import ctypes
+import gc
 import platform
 import signal
 import sys
@@ -22,13 +23,14 @@ def serve(
     """Serve until SIGTERM or SIGINT, then drain and exit with status 0."""
     for number in _STOP_SIGNALS:  # PID 1 gets no signal that it has no handler for.
         signal.signal(number, _stop)
-    _reuse_freed_memory()
+    reuse_freed_memory()
     logs.start(log_level)
     with needs_extra("server", "running a server"):
         import numba  # noqa: F401  (used late in start-up, but better missed early)
 
         from ddpm_prep_server.server import running
     with running(settings) as server:
+        gc.freeze()  # Numba and torch leave a large heap, which no collection need walk again.
         if on_ready:
             on_ready(server.address)
         while True:
@@ -41,7 +43,7 @@ def _stop(*_: object) -> NoReturn:
     sys.exit(0)
 
 
-def _reuse_freed_memory() -> None:
+def reuse_freed_memory() -> None:
     """By default glibc maps each large buffer afresh, and its page faults outweigh our work."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt

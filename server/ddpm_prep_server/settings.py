@@ -10,9 +10,9 @@ from ddpm_prep_server.models.spec import ModelSpec
 
 # The Python client cuts pieces without asking first, so these limits must leave room for one.
 _LIMIT_RANGES = {
-    "max_message_bytes": (4 << 20, 2**31 - 1),
+    "max_message_bytes": (8 << 20, 2**31 - 1),
     "max_piece_samples": (4096, 2**31),
-    "max_bytes_in_flight": (32 << 20, 2**63),
+    "max_bytes_in_flight": (64 << 20, 2**63),
     "max_calls": (2, 2**16),
     "max_cache_bytes": (0, 2**63),
 }

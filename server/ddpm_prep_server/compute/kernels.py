@@ -1,7 +1,5 @@
 """The client's formulas, each compiled into one pass that also checks its result is finite."""
 
-import zlib
-from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -10,15 +8,9 @@ import numpy as np
 from ddpm_prep import dtypes, formulas
 from ddpm_prep.dtypes import DType
 from ddpm_prep.formulas import Formula, HostArray
-from ddpm_prep_server.compute import native
+from ddpm_prep_server.compute import halves, native
 
 _FLOATS = (numba.float32, numba.float64)
-
-
-def _named_after(kernel: native.Kernel, formula: Callable[..., Any]) -> native.Kernel:
-    # Numba's cache watches this file alone. The name makes it notice a changed formula too.
-    kernel.__qualname__ = f"{formula.__name__}_{zlib.crc32(formula.__code__.co_code):x}"
-    return kernel
 
 
 def _fuse(formula: Formula) -> native.Kernel:
@@ -41,7 +33,7 @@ def _fuse(formula: Formula) -> native.Kernel:
         return -1
 
     signatures = [(numba.intp, numba.intp, *[native.reads(f)] * 4, f[::1]) for f in _FLOATS]
-    return native.compiled(_named_after(kernel, formula), *signatures)
+    return native.compiled(native.named_after(kernel, formula), *signatures)
 
 
 _from_pixels = native.inlined(formulas.from_pixels)
@@ -54,10 +46,10 @@ def _pixels(start: int, stop: int, pixels: Any, pixel_scale: Any, one: Any, out:
 
 
 _PIXELS = native.compiled(
-    _named_after(_pixels, formulas.from_pixels),
+    native.named_after(_pixels, formulas.from_pixels),
     *[(numba.intp, numba.intp, native.reads(numba.uint8), f, f, f[::1]) for f in _FLOATS],
 )
-_FUSED = {
+FUSED = {
     formula: _fuse(formula)
     for formula in (formulas.add_noise, formulas.velocity, *formulas.RECONSTRUCT.values())
 }
@@ -69,14 +61,14 @@ def apply(
     """The result and None, or an unfinished result and the first sample that is not finite."""
     out = np.empty(a.shape, a.dtype)
     flat = (array.ravel() for array in (a, b, signal, noise, out))
-    faults = native.run(_FUSED[formula], out.size, *flat)
+    faults = native.run(FUSED[formula], out.size, *flat)
     return out, next((sample for sample in faults if sample >= 0), None)
 
 
 def widen_images(images: HostArray, working: DType) -> HostArray:
     """`dtypes.widen_images` in one pass."""
     if images.dtype != dtypes.UINT8:
-        return dtypes.cast(images, working)
+        return halves.widen(images, working)
     out = np.empty(images.shape, working)
     constants = working.type(formulas.PIXEL_SCALE), working.type(1)
     native.run(_PIXELS, out.size, images.ravel(), *constants, out.ravel())

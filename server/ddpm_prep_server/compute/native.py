@@ -6,6 +6,7 @@ are our own because Numba's `parallel=True` can abort when two threads use it at
 """
 
 import os
+import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -37,6 +38,12 @@ def compiled(function: Kernel, *signatures: tuple[Any, ...]) -> Kernel:
         kernel = numba.njit(list(signatures), cache=True, **options)(function)
     except (RuntimeError, OSError):  # a read-only or full file system leaves no room for a cache
         kernel = numba.njit(list(signatures), **options)(function)
+    return kernel
+
+
+def named_after(kernel: Kernel, inner: Callable[..., Any]) -> Kernel:
+    """Numba's cache watches the kernel's file alone. The name makes it notice a change in `inner`."""
+    kernel.__qualname__ = f"{inner.__name__}_{zlib.crc32(inner.__code__.co_code):x}"
     return kernel
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from ddpm_prep import dtypes, formulas, rules
 from ddpm_prep.errors import InvalidInput
 from ddpm_prep.formulas import Formula, HostArray
-from ddpm_prep_server.compute import kernels, philox
+from ddpm_prep_server.compute import halves, kernels, philox
 from ddpm_prep_server.compute.job import Job, ModelInputs, RunModel, Tensors
 
 
@@ -21,7 +21,9 @@ class _Pipeline:
         self._scales = formulas.scales(job.levels.alpha_bar_t, layout.working)
         self._narrowed: Tensors = {}
         self._wide = {  # every tensor so far, in the working dtype
-            name: (kernels.widen_images if name == "images" else dtypes.cast)(array, layout.working)
+            name: (kernels.widen_images if name == "images" else halves.widen)(
+                array, layout.working
+            )
             for name, array in job.inputs.items()
         }
         if job.seed:
@@ -35,7 +37,7 @@ class _Pipeline:
         elif "images" in wide:
             self._apply("x_t", formulas.add_noise, "images", "noise")
             if layout.result != layout.working:  # Reconstruct from the x_t that the caller sees.
-                wide["x_t"] = dtypes.cast(self._narrow("x_t"), layout.working)
+                wide["x_t"] = halves.widen(self._narrow("x_t"), layout.working)
 
         if "target" in layout.outputs and prediction_type in formulas.TARGET_INPUT:
             wide["target"] = wide[formulas.TARGET_INPUT[prediction_type]]
@@ -79,9 +81,11 @@ class _Pipeline:
         self._check_result("source_x0_hat", wide["source_x0_hat"], self._layout.working)
 
     def _narrow(self, name: str) -> HostArray:
+        if self._layout.result == self._layout.working:
+            return self._wide[name]
         if name not in self._narrowed:
-            self._narrowed[name] = dtypes.cast(self._wide[name], self._layout.result)
-            if self._layout.result != self._layout.working:
+            self._narrowed[name], finite = halves.narrow(self._wide[name], self._layout.result)
+            if not finite:
                 self._check_result(name, self._narrowed[name], self._layout.result)
         return self._narrowed[name]
 

@@ -49,7 +49,8 @@ class Incoming:
         message = next(self.messages(), None)
         if message is None:
             raise errors.InvalidInput("the call has no request message")
-        self.ticket.expect_request(len(message))
+        if len(message) < self._largest:
+            self.ticket.expect_request(len(message))
         return message
 
     def messages(self) -> Iterator[bytes]:
