@@ -1,0 +1,67 @@
+"""The server's compute alone, against torch and against a memory copy."""
+
+import numpy as np
+import torch
+
+from benchmarks.peers import in_process
+from benchmarks.timing import SHAPES, describe_machine, ms, race, table
+from ddpm_prep import ImageSet, Schedule, formulas, levels
+from ddpm_prep.dtypes import FLOAT32
+from ddpm_prep_server import process
+from ddpm_prep_server.compute import kernels, native, philox, pipeline, sampling
+from ddpm_prep_server.compute.job import Job, Layout, Seed
+from tests.harness import normal
+
+L = SHAPES["L"]
+
+
+def seeded_batch(photos, schedule):
+    positions = sampling.positions(0, L[0])
+    indices = sampling.image_indices(0, positions, len(photos), L[0])
+    timesteps = sampling.timesteps(0, positions, range(len(schedule)))
+    job = Job(
+        Layout(L, FLOAT32, FLOAT32, frozenset({"x_t", "noise"})),
+        {"images": photos.gather(indices, np.zeros(L[0], bool))},
+        levels.resolve(L[0], None, timesteps, schedule, "epsilon"),
+        *(0, Seed(0, 0), None, {}),
+    )
+    return pipeline.run(job)
+
+
+def rows():
+    def row(work, peer, ours, theirs, bytes_ratio=1):
+        times = race({"ours": ours, "theirs": theirs}, seconds=1.5)
+        ratio = times["theirs"] / times["ours"] * bytes_ratio
+        return work, ms(times["ours"]), peer, ms(times["theirs"]), f"{ratio:.2f}x"
+
+    photos, schedule = ImageSet(in_process.photos(L), {}), Schedule.linear()
+    draw = in_process.drawer(L)
+    yield row(
+        "gather, noise and x_t, L",
+        "torch + diffusers",
+        lambda: seeded_batch(photos, schedule),
+        draw,
+    )
+
+    torch.set_num_threads(1)
+    native.CORES = 1
+    yield row(
+        "noise, L, one core", "torch.randn", lambda: philox.normals(0, 0, L), lambda: torch.randn(L)
+    )
+    # Far larger than any cache. The kernel moves three arrays and a copy two.
+    images, noise, out = normal(3, *SHAPES["XL"]).reshape(3, -1)
+    scales = [scale.ravel() for scale in formulas.scales(np.full(32, 0.5), FLOAT32)]
+    kernel = kernels.FUSED[formulas.add_noise]
+    yield row(
+        "the noising kernel, XL, one core, by bytes moved",
+        "memory copy",
+        lambda: kernel(0, out.size, images, noise, *scales, out),
+        lambda: np.copyto(out, images),
+        bytes_ratio=3 / 2,
+    )
+
+
+if __name__ == "__main__":
+    describe_machine("numba", "torch")
+    process.reuse_freed_memory()  # as the server does; torch gains from it too
+    table("Median ms", ["Work", "ours", "Against", "theirs", "Ratio"], rows())
