@@ -65,6 +65,10 @@ def other_weights():
     return Tiny(seed=1), Schedule.linear()
 
 
+def other_schedule():
+    return Tiny(), Schedule.cosine(prediction_type="v_prediction")
+
+
 def learned_variance():
     return Tiny(out_channels=6, num_classes=10), Schedule.cosine()
 

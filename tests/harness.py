@@ -40,9 +40,9 @@ class Server:
         if wait:
             self.await_serving()
 
-    def await_serving(self):
+    def await_serving(self, seconds=180):
         try:
-            wait_until(lambda: self.events("serving") or not self._reader.is_alive(), 180)
+            wait_until(lambda: self.events("serving") or not self._reader.is_alive(), seconds)
             assert self.events("serving"), "".join(self.lines)
         except BaseException:
             self.kill()

@@ -25,6 +25,7 @@ from tests.models import relative_error
         ("m=tests.factories:absent", "has no attribute 'absent'"),
         ("m=tests.absent:tiny", "No module named 'tests.absent'"),
         ("m=tests.factories:Tiny", r"must return \(torch.nn.Module, ddpm_prep.Schedule\)"),
+        ("m=tests.factories:tiny,channels=4,size=8", "failed on this batch: RuntimeError"),
         ("m=./absent", "not a folder"),
         ("m=tests", "neither unet/config.json nor config.json"),
     ],
@@ -83,7 +84,10 @@ def test_an_absent_gpu_is_an_error():
     [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("auto", marks=pytest.mark.gpu)],
 )
 def test_a_compiled_model_agrees_with_the_eager_one(device):
-    specs = {"eager": "tests.factories:tiny", "compiled": "tests.factories:tiny,compile=true"}
+    specs = {
+        "eager": "tests.factories:tiny",
+        "compiled": "tests.factories:tiny,compile=true,size=8",
+    }
     images = torch.from_numpy(normal(19, 3, 8, 8))
     with embedded(models=specs, device=device, timeout=280) as client:
         assert client.info().device == ("cpu" if device == "cpu" else "cuda:0")

@@ -87,9 +87,10 @@ def test_replicas_come_and_go_during_a_stream(host, tmp_path, route):
         np.testing.assert_allclose(batch.source_x0_hat, expected.source_x0_hat, 1e-4, 1e-4)
 
 
-def test_a_replica_with_other_weights_or_precision_is_noticed(host):
-    others = "--model=tiny=tests.factories:other_weights", "--model=tiny_bf16=tests.factories:tiny"
-    with Server(*others) as odd, Client(f"ipv4:{host.address},{odd.address}") as client:
-        for source in "tiny", "tiny_bf16":
-            with pytest.raises(ModelMismatch, match=f"model '{source}' had weights"):
+def test_a_replica_with_other_weights_precision_or_schedule_is_noticed(host):
+    others = {"tiny": "other_weights", "tiny_bf16": "tiny", "velocity": "other_schedule"}
+    models = [f"--model={name}=tests.factories:{factory}" for name, factory in others.items()]
+    with Server(*models) as odd, Client(f"ipv4:{host.address},{odd.address}") as client:
+        for source in others:
+            with pytest.raises(ModelMismatch, match=f"model '{source}' had"):
                 list(open_stream(client, source))

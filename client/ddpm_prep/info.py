@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-from ddpm_prep import codec
+import numpy as np
+
+from ddpm_prep import codec, curves
 from ddpm_prep.errors import ModelMismatch
 from ddpm_prep.schedule import Schedule
 from ddpm_prep.v1 import prep_pb2
@@ -44,6 +46,16 @@ class ModelInfo:
                 f"a server now answers with {reply.model_fingerprint[:16]} in "
                 f"{reply.model_precision}; all replicas must host the same model, and a "
                 "deliberate change needs a new Client"
+            )
+        table, timesteps = self.schedule.alpha_bar, reply.timesteps[:]
+        if (
+            codec.PREDICTION_TYPES[reply.prediction_type] != self.schedule.prediction_type
+            or max(timesteps) >= len(table)
+            or not curves.agree(table[timesteps], np.array(reply.alpha_bar_t[:]))
+        ):
+            raise ModelMismatch(
+                f"model {self.name!r} had {self.schedule}, but a server now answers with another "
+                "schedule; all replicas must host the same model"
             )
 
 

@@ -42,7 +42,7 @@ def compiled(function: Kernel, *signatures: tuple[Any, ...]) -> Kernel:
 
 
 def named_after(kernel: Kernel, inner: Callable[..., Any]) -> Kernel:
-    """Numba's cache watches the kernel's file alone. The name makes it notice a change in `inner`."""
+    """Numba's cache watches only the kernel's file. This makes it notice changes in `inner`."""
     kernel.__qualname__ = f"{inner.__name__}_{zlib.crc32(inner.__code__.co_code):x}"
     return kernel
 

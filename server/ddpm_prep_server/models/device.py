@@ -10,7 +10,9 @@ import re
 import signal
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 
+import numpy as np
 import torch
 
 from ddpm_prep import arrays, dtypes, formulas
@@ -19,6 +21,7 @@ from ddpm_prep.formulas import HostArray
 from ddpm_prep_server import logs
 from ddpm_prep_server.compute.job import ModelInputs, Tensors, concatenate
 from ddpm_prep_server.models.denoiser import Denoiser
+from ddpm_prep_server.models.spec import ModelSpec
 
 _OnDevice = dict[str, torch.Tensor]
 # What a model raises when it does not take its input.
@@ -47,9 +50,14 @@ class Device:
         self._compute = self._backend.Stream()
         self._copy = [self._backend.Stream() for _ in range(self.lanes)]
         self._launching = threading.Lock()
+
+    def load(self, spec: ModelSpec) -> Denoiser:
+        denoiser = Denoiser(spec, self._kind.device)
         self._backend.synchronize()  # The weights went up on the default stream.
         # Otherwise float32 convolutions on recent GPUs keep only ten bits of each input.
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+        self._warm_up(denoiser, spec.compile)
+        return denoiser
 
     def run(self, lane: int, denoiser: Denoiser, parts: list[ModelInputs]) -> Tensors:
         """x_t, source_prediction and source_x0_hat. Raises MemoryError if they do not fit."""
@@ -61,6 +69,23 @@ class Device:
         if re.search("OutOfMemory|out of memory|can't allocate memory|_ALLOC_FAILED", cause):
             raise MemoryError
         raise InvalidInput(f"model {denoiser.info.name!r} failed on this batch: {cause}")
+
+    def _warm_up(self, denoiser: Denoiser, compiled: bool) -> None:
+        """Run a model whose input is known, so that it fails or compiles before callers wait."""
+        info = denoiser.info
+        if info.required_conditions or not (info.channels and info.size):
+            return
+        # torch.compile makes code for the first batch size, then for any, then apart for 1.
+        for count in (info.micro_batch, min(2, info.micro_batch), 1) if compiled else (1,):
+            ones = np.ones((count, 1, 1, 1), np.float32)
+            tensors: Tensors = {
+                "x_t": np.zeros((count, info.channels, *info.size), np.float32),
+                "timesteps": np.zeros(count, np.int64),
+                "signal_scale": ones,
+                "noise_scale": ones,
+            }
+            with suppress(MemoryError):  # Calls will find a micro-batch that fits.
+                self.run(0, denoiser, [ModelInputs(tensors, {}, dtypes.FLOAT32)])
 
     def _run(self, copy: torch.Stream, denoiser: Denoiser, parts: list[ModelInputs]) -> Tensors:
         # Every tensor stays referenced until the last wait, so no stream outlives its memory.

@@ -50,12 +50,13 @@ class ModelHost:
 
     def _load(self, specs: Sequence[ModelSpec], device_name: str) -> None:
         with needs_extra("models", "hosting a model"):
-            from ddpm_prep_server.models import denoiser, device
+            from ddpm_prep_server.models.device import Device, choose
 
-        chosen = device.choose(device_name)
+        chosen = choose(device_name)
+        device = Device(chosen)
         for spec in specs:
             try:
-                self.denoisers[spec.name] = loaded = denoiser.Denoiser(spec, chosen)
+                self.denoisers[spec.name] = loaded = device.load(spec)
             except Exception as error:  # A factory or a download can raise anything.
                 ours = isinstance(error, InvalidInput)
                 cause = error if ours else f"{type(error).__name__}: {error}"
@@ -70,4 +71,4 @@ class ModelHost:
                 precision=loaded.info.precision,
             )
         self.device = str(chosen)
-        self._turns = Turns(device.Device(chosen))
+        self._turns = Turns(device)
