@@ -91,7 +91,7 @@ def other_rows(server, folder):
 
 
 def link_rows(server, client):
-    """Bytes are counted by the server. A link can be no faster than loopback, so the larger wins."""
+    """The server counts the bytes. A batch takes its time on the link or on loopback, if longer."""
     images, noise = normal(2, 24, 3, 256, 256)
     photos = client.upload(pixels(10, 3, 256, 256))
 

@@ -1,5 +1,6 @@
 """Many clients, huge batches, and start-up."""
 
+import compileall
 import multiprocessing
 import os
 import sys
@@ -9,7 +10,7 @@ import numpy as np
 
 from benchmarks.timing import SHAPES, describe_machine, ms, race, table
 from ddpm_prep import Client
-from tests.harness import PeakMemory, Server, normal, run
+from tests.harness import ROOT, PeakMemory, Server, normal, run
 
 SECONDS = 4
 MB = 1e6
@@ -61,14 +62,23 @@ def size_rows(server, client):
         seconds = race({"call": call}, seconds=1.5, rounds=3, warm_up=0)["call"]
         overhead = max(0, mine.growth - images.nbytes) / (3 * images.nbytes)
         label = f"{multiple} x L ({images.nbytes / MB:.0f} MB)"
-        yield label, ms(seconds / multiple), f"{theirs.growth / MB:.0f} MB", f"{overhead:.1%}"
+        yield (
+            label,
+            ms(seconds / multiple),
+            f"{max(0, theirs.growth) / MB:.0f} MB",
+            f"{overhead:.1%}",
+        )
 
 
 def start_up_rows():
+    compileall.compile_dir(ROOT / "client", quiet=1)  # as pip does for every other package
+
     def importing(modules):
         return lambda: run([sys.executable, "-c", f"import {modules}"]).check_returncode()
 
-    times = race({"ours": importing("ddpm_prep"), "base": importing("grpc, numpy")}, seconds=3)
+    times = race(
+        {"ours": importing("ddpm_prep"), "base": importing("grpc, numpy")}, seconds=6, rounds=12
+    )
     ratio = times["ours"] / times["base"]
     yield "`import ddpm_prep`", f"{ms(times['ours'])} ms, {ratio:.2f}x importing grpc and numpy"
     ready = race({"serve": lambda: Server().kill()}, seconds=3, rounds=3, warm_up=0)["serve"]
