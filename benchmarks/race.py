@@ -20,7 +20,7 @@ PEERS = {
     "in-process": "in_process",
     "bare socket": "bare_socket",
 }
-STREAM_STEPS = 12
+STREAM_STEPS = 50
 
 
 def through(client, alpha_bar_t, images, noise, source=None, adapted=None):
@@ -78,7 +78,7 @@ def stream_row(client, connection):
     for stream in streams.values():
         check_stream(stream(2), shape)
     runs = {name: lambda s=s: sum(1 for _ in s(STREAM_STEPS)) for name, s in streams.items()}
-    times = race(runs, seconds=4, rounds=8, warm_up=0)
+    times = race(runs, seconds=1, rounds=10, warm_up=0)
     return row("L", {name: time / STREAM_STEPS for name, time in times.items()})
 
 

@@ -2,6 +2,7 @@ import json
 import threading
 import time
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -53,6 +54,13 @@ def test_a_smaller_batch_repeats_no_image_and_favours_none(stream, batch_size):
     indices = stacked(stream(batch_size=batch_size, steps=300), "image_indices")
     assert all(len(set(row)) == batch_size for row in indices.tolist())
     np.testing.assert_allclose(np.bincount(indices.ravel()), 30 * batch_size, rtol=0.11)
+
+
+@pytest.mark.parametrize("keep", [lambda x: x[1:].T, torch.from_numpy, memoryview, jax.device_put])
+def test_a_kept_view_outlives_its_batch_unchanged(stream, keep):
+    expected = [keep(batch.x_t.copy()) for batch in stream(steps=40)]
+    kept = [keep(batch.x_t) for batch in stream(steps=40)]
+    assert all(map(np.array_equal, kept, expected))
 
 
 def test_two_sets_with_one_seed_get_different_noise(client, stream):

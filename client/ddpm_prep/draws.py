@@ -16,6 +16,7 @@ from ddpm_prep.errors import TooLarge, UnknownImageSet
 from ddpm_prep.formulas import Array, HostArray
 from ddpm_prep.image_set import ImageSet, upload_messages
 from ddpm_prep.ranks import Share
+from ddpm_prep.recycling import Recycler
 from ddpm_prep.v1 import prep_pb2
 
 # One server may need the set sent this many times within this many steps.
@@ -57,12 +58,12 @@ class Draws:
     def batches(self, start: int, stop: int | None) -> Generator[Finish, None, None]:
         """For each step, a function that finishes the batch in the consumer's thread."""
         plan = self._plan
+        recycler = Recycler(self._shape, plan.form.result)
         with closing(in_window(self._calls(start, stop))) as window:
             for (step, rows, request), call in window:
                 if rows.start == 0:
-                    assembly = pieces.Assembly(
-                        self._shape, self._fetched, plan.form.result, plan.denoising.model
-                    )
+                    empty = {name: recycler.empty() for name in self._fetched}
+                    assembly = pieces.Assembly(self._shape[0], empty, plan.denoising.model)
                 try:
                     response, payloads = framing.decode(prep_pb2.DrawResponse, self._await(call))
                     assembly.add(rows, response.batch, payloads)

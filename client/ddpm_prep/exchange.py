@@ -6,6 +6,8 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ddpm_prep import arrays, branches, codec, dtypes, formulas, framing, levels, pieces, rules
 from ddpm_prep import outputs as output_names
 from ddpm_prep.batch import Batch, Form, unwrap
@@ -70,11 +72,12 @@ def exchange(
     )
     made_here = {f"{branch}_{part}" for branch in local for part in ("prediction", "x0_hat")}
     wanted = output_names.choose(outputs, default, remote | held.keys() | made_here)
-    fetched = wanted & remote - held.keys()
+    fetched = set(wanted & remote - held.keys())
     if noises and (local or not fetched):
         fetched.add("x_t")
 
-    assembly = pieces.Assembly(shape, fetched, form.result, denoising.model)
+    empty = {name: np.empty(shape, form.result) for name in fetched}
+    assembly = pieces.Assembly(shape[0], empty, denoising.model)
     if fetched:
         _fetch(connection, assembly, inputs, rows, denoising, known, seed, form)
     batch = Batch(

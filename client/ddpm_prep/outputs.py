@@ -1,14 +1,16 @@
 """Which tensors a call gives by default, and which it can give at all."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
+from functools import cache
 
 from ddpm_prep import rules
 from ddpm_prep.errors import InvalidInput
 
 
+@cache
 def offered(
     *, noises: bool, seeded: bool, source: bool, hosted: bool, adapted: bool
-) -> tuple[set[str], set[str]]:
+) -> tuple[Set[str], Set[str]]:
     """The tensors that the server sends by default, and all that it can be asked for."""
     default = {
         "x_t": noises,
@@ -20,7 +22,7 @@ def offered(
     return {name for name in default if default[name]}, {n for n in possible if possible[n]}
 
 
-def choose(outputs: Iterable[str] | None, default: set[str], possible: set[str]) -> set[str]:
+def choose(outputs: Iterable[str] | None, default: Set[str], possible: Set[str]) -> Set[str]:
     """The tensors that an `outputs` argument names."""
     if outputs is None:
         return default

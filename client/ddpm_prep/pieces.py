@@ -1,12 +1,11 @@
 """Cuts a batch into pieces for the wire, and joins the replies again."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from ddpm_prep import codec, framing
 from ddpm_prep.denoising import Hosted
-from ddpm_prep.dtypes import DType
 from ddpm_prep.formulas import HostArray
 from ddpm_prep.info import ModelInfo
 from ddpm_prep.v1 import prep_pb2
@@ -34,13 +33,11 @@ def cut(count: int, size: int) -> Iterator[slice]:
 class Assembly:
     """The arrays of one batch, filled piece by piece."""
 
-    def __init__(
-        self, shape: tuple[int, ...], names: Collection[str], dtype: DType, model: ModelInfo | None
-    ) -> None:
-        self.tensors = {name: np.empty(shape, dtype) for name in names}
-        self.timesteps: HostArray = np.empty(shape[0], np.int64)
-        self.image_indices: HostArray = np.empty(shape[0], np.int64)
-        self.flipped: HostArray = np.empty(shape[0], np.bool_)
+    def __init__(self, count: int, tensors: dict[str, HostArray], model: ModelInfo | None) -> None:
+        self.tensors = tensors
+        self.timesteps: HostArray = np.empty(count, np.int64)
+        self.image_indices: HostArray = np.empty(count, np.int64)
+        self.flipped: HostArray = np.empty(count, np.bool_)
         self._model = model
 
     def add(self, rows: slice, reply: prep_pb2.Batch, payloads: framing.Payloads) -> None:
