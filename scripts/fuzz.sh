@@ -12,5 +12,5 @@ for target in "${targets[@]}"; do
   mkdir -p "build/fuzz/$target"
   .venv/bin/python -m tests.fuzz "$target" "build/fuzz/$target" -max_total_time="${1:-60}" \
     -artifact_prefix="build/fuzz/$target-" -timeout=30 -rss_limit_mb=6000 -verbosity=0 \
-    -print_final_stats=1
+    -print_final_stats=1 -print_funcs=0
 done

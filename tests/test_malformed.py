@@ -11,9 +11,9 @@ from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ddpm_prep import InvalidInput, codec, framing
+from ddpm_prep import InvalidInput, Schedule, codec, framing
 from ddpm_prep.v1 import prep_pb2
-from tests.harness import array, normal, tensor
+from tests.harness import array, normal, run_cli, tensor
 from tests.messages import valid_requests
 
 SMALL, LARGE = valid_requests(), valid_requests(side=64)  # Only large ones are parsed in place.
@@ -132,6 +132,32 @@ def test_large_tensors_are_parsed_in_place_and_written_as_stock():
     raw = codec.serialize(prep_pb2.UploadPiecesRequest(image_count=2), {"piece.images": images})
     assert prep_pb2.UploadPiecesRequest.FromString(raw).piece.images == tensor(images)
     assert framing.decode(prep_pb2.UploadPiecesRequest, raw)[1]["piece.images"].obj is raw
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        ({"trained_betas": [0.1, 0.2], "snr_shift_scale": "3"}, "snr_shift_scale is '3'"),
+        ({"trained_betas": [0.1, 0.2], "snr_shift_scale": 10**400}, "snr_shift_scale is 1000"),
+        ({"trained_betas": [[0.1, 0.2]], "snr_shift_scale": 3}, r"shape \[1, 2\]"),
+        ({"trained_betas": [], "rescale_betas_zero_snr": True}, r"shape \[0\]"),
+        ({"beta_schedule": "exp", "num_train_timesteps": 10**12}, "num_timesteps is 1000"),
+    ],
+)
+def test_a_damaged_scheduler_config_is_refused_by_name(config, named):
+    with pytest.raises(InvalidInput, match=named):
+        Schedule.from_diffusers(config)
+
+
+def test_a_step_file_with_an_unknown_compression_is_refused_by_name(tmp_path):
+    path = tmp_path / "step.npz"
+    np.savez(path, x_t=normal(1, 1, 2, 2))
+    raw = bytearray(path.read_bytes())
+    raw[raw.index(b"PK\1\2") + 10] = 99  # the method, in the zip file's directory
+    path.write_bytes(raw)
+    result = run_cli("audit", path)
+    assert f"cannot read {path}: That compression method" in result.stderr
+    assert "Traceback" not in result.stderr
 
 
 def test_a_malformed_request_does_not_touch_its_neighbour(host):

@@ -2,14 +2,30 @@
 
 import math
 import numbers
+import sys
 from collections.abc import Callable
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
-from ddpm_prep import rules
+from ddpm_prep import arrays, rules
 from ddpm_prep.errors import InvalidInput
 from ddpm_prep.formulas import HostArray
+
+_MAX_TIMESTEPS = 1 << 20  # so that a wild value fails at once, and not when memory runs out
+
+
+def checked(name: str, betas: Any) -> HostArray:
+    """A caller's own table."""
+    table: HostArray = arrays.to_host(name, betas).astype(np.float64)
+    if table.ndim != 1 or table.size == 0:
+        raise InvalidInput(f"{name} has shape {list(table.shape)}; it must be [T], with T >= 1")
+    valid = (table >= 0) & (table <= 1)
+    if not valid.all():
+        t = valid.argmin()
+        raise InvalidInput(f"{name}[{t}] is {table[t]}; every beta must be from 0 to 1")
+    return table
 
 
 def linear(beta_start: float, beta_end: float, num_timesteps: int) -> HostArray:
@@ -58,6 +74,13 @@ def from_alpha_bar(alpha_bar: HostArray) -> HostArray:
     return betas
 
 
+def shifted_snr(alpha_bar: HostArray, scale: float) -> HostArray:
+    """CogVideoX's rescaling, which divides each signal-to-noise ratio by `scale`."""
+    if not (isinstance(scale, numbers.Real) and 0 < scale <= sys.float_info.max):
+        raise InvalidInput(f"snr_shift_scale is {rules.brief(scale)}; it must be a positive number")
+    return from_alpha_bar(alpha_bar / (alpha_bar + float(scale) * (1 - alpha_bar)))
+
+
 def zero_terminal_snr(alpha_bar: HostArray) -> HostArray:
     """Algorithm 1 of Lin et al. (2023): keep the first sqrt(alpha_bar), and bring the last to 0."""
     root = np.sqrt(alpha_bar)
@@ -83,4 +106,4 @@ def _ends(beta_start: float, beta_end: float) -> tuple[float, float]:
 
 
 def _length(num_timesteps: int) -> int:
-    return rules.integer("num_timesteps", num_timesteps, 1)
+    return rules.integer("num_timesteps", num_timesteps, 1, _MAX_TIMESTEPS)

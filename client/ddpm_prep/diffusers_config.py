@@ -46,9 +46,8 @@ def read(scheduler_or_config: Any) -> tuple[HostArray, PredictionType]:
         )
 
     betas = _betas(config, name)
-    if shift := config.get("snr_shift_scale"):  # CogVideoX
-        alpha_bar = np.cumprod(1 - betas)
-        betas = curves.from_alpha_bar(alpha_bar / (shift + (1 - shift) * alpha_bar))
+    if shift := config.get("snr_shift_scale"):
+        betas = curves.shifted_snr(np.cumprod(1 - betas), shift)
     if config.get("rescale_betas_zero_snr"):
         betas = curves.zero_terminal_snr(np.cumprod(1 - betas))
 
@@ -63,7 +62,7 @@ def read(scheduler_or_config: Any) -> tuple[HostArray, PredictionType]:
 
 def _betas(config: Mapping[str, Any], name: str) -> HostArray:
     if config.get("trained_betas") is not None:
-        return arrays.to_host("trained_betas", config["trained_betas"]).astype(float)
+        return curves.checked("trained_betas", config["trained_betas"])
     steps = config.get("num_train_timesteps", config.get("timesteps", 1000))
     curve = str(config.get("beta_schedule", "linear"))
     if curve in _CONTINUOUS:

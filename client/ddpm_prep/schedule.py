@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ddpm_prep import arrays, curves, diffusers_config, rules
-from ddpm_prep.errors import InvalidInput
+from ddpm_prep import curves, diffusers_config, rules
 from ddpm_prep.formulas import HostArray, PredictionType
 
 
@@ -24,13 +23,7 @@ class Schedule:
     alpha_bar: HostArray = field(init=False)
 
     def __post_init__(self) -> None:
-        betas = arrays.to_host("betas", self.betas).astype(np.float64)
-        if betas.ndim != 1 or betas.size == 0:
-            raise InvalidInput(f"betas has shape {list(betas.shape)}; it must be [T], with T >= 1")
-        valid = (betas >= 0) & (betas <= 1)
-        if not valid.all():
-            t = valid.argmin()
-            raise InvalidInput(f"betas[{t}] is {betas[t]}; every beta must be from 0 to 1")
+        betas = curves.checked("betas", self.betas)
         rules.prediction_type(self.prediction_type)
         for name, table in ("betas", betas), ("alpha_bar", np.cumprod(1 - betas)):
             object.__setattr__(self, name, np.frombuffer(table.tobytes()))  # read-only for good

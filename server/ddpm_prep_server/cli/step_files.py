@@ -1,7 +1,5 @@
 """Reads a saved step from an .npz or .safetensors file. Pickles are never loaded."""
 
-import zipfile
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -12,19 +10,6 @@ from ddpm_prep.errors import InvalidInput
 from ddpm_prep.formulas import HostArray
 
 Contents = tuple[dict[str, HostArray], dict[str, str]]
-
-# safetensors raises AttributeError or TypeError for a type that NumPy lacks, such as float8.
-_UNREADABLE = (
-    AttributeError,
-    EOFError,
-    MemoryError,
-    OSError,
-    TypeError,
-    ValueError,
-    safetensors.SafetensorError,
-    zipfile.BadZipFile,
-    zlib.error,
-)
 
 
 def load(path: Path) -> Contents:
@@ -37,7 +22,7 @@ def load(path: Path) -> Contents:
         )
     try:
         return read(path)
-    except _UNREADABLE as error:
+    except Exception as error:  # Both readers raise all sorts on a damaged file.
         raise InvalidInput(f"cannot read {path}: {error}") from None
 
 
