@@ -149,3 +149,21 @@ def test_nothing_to_read_is_named(tmp_path):
     (tmp_path / "shot.CR2").write_bytes(b"raw")
     with pytest.raises(InvalidInput, match=r"shot\.CR2: export it"):
         load_images(tmp_path)
+
+
+def test_a_folder_gives_every_format_that_a_named_file_would(tmp_path, served):
+    for suffix in "png", "pnm", "j2k", "pcx", "dds":
+        solid(tmp_path / f"a.{suffix}", "red")
+    (tmp_path / "features.h5").write_bytes(b"\x89HDF\r\n\x1a\n")
+    assert served(tmp_path)[:, :, 0, 0].tolist() == [[255, 0, 0]] * 5
+
+
+def test_a_linked_folder_is_read_once(tmp_path, served):
+    solid(tmp_path / "a.png", "red")
+    (tmp_path / "again").symlink_to(tmp_path)
+    assert len(served(tmp_path)) == 1
+
+
+def test_a_16_bit_scan_where_zero_is_white(tmp_path, served):
+    Image.fromarray(np.uint16([[0, 65535]])).save(tmp_path / "scan.tif", tiffinfo={262: 0})
+    assert served(tmp_path).ravel().tolist() == [255, 0]

@@ -10,19 +10,24 @@ from pathlib import Path
 
 import numpy as np
 import pillow_heif
-from PIL import Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from ddpm_prep.errors import InvalidInput
 from ddpm_prep.formulas import HostArray
 
 pillow_heif.register_heif_opener()
 
-_SUFFIXES = {
-    *(".apng", ".avif", ".bmp", ".gif", ".heic", ".heif", ".hif", ".jfif", ".jp2", ".jpe"),
-    *(".jpeg", ".jpg", ".mpo", ".pbm", ".pgm", ".png", ".ppm", ".tga", ".tif", ".tiff", ".webp"),
+_NO_PICTURES = {"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"}  # Pillow knows them too
+_SUFFIXES = {".avif", ".mpo"} | {
+    suffix
+    for suffix, name in Image.registered_extensions().items()
+    if name in Image.OPEN and name not in _NO_PICTURES
 }
 # Pictures that Pillow cannot read, or of which it would read only the thumbnail.
-_UNREADABLE = {".arw", ".cr2", ".cr3", ".dng", ".exr", ".jxl", ".nef", ".orf", ".raf", ".rw2"}
+_UNREADABLE = {
+    *(".3fr", ".arw", ".cr2", ".cr3", ".crw", ".dng", ".exr", ".iiq", ".jxl", ".nef", ".nrw"),
+    *(".orf", ".pef", ".raf", ".rw2", ".rwl", ".sr2", ".srw", ".x3f"),
+}
 _GREY_MODES = {"1", "L", "LA"}
 
 
@@ -55,9 +60,13 @@ def _find(path: Path) -> list[Path]:
     def refuse(error: OSError) -> None:
         raise InvalidInput(f"cannot read {error.filename}: {error.strerror}")
 
-    files = []
+    files, seen = [], set()
     for folder, subfolders, names in os.walk(path, onerror=refuse, followlinks=True):
-        subfolders[:] = [name for name in subfolders if not name.startswith((".", "__MACOSX"))]
+        if (real := os.path.realpath(folder)) in seen:  # by way of a symbolic link
+            subfolders.clear()
+            continue
+        seen.add(real)
+        subfolders[:] = sorted(s for s in subfolders if not s.startswith((".", "__MACOSX")))
         files += [Path(folder, name) for name in names if _is_picture(Path(folder, name))]
     if not files:
         raise InvalidInput(f"{path} holds no image files")
@@ -125,6 +134,8 @@ def _from_16_bits(image: Image.Image) -> Image.Image:
     if image.mode == "F" or levels.min() < 0 or levels.max() > 65535:
         raise ValueError("its 32-bit values have no fixed range; save it with 8 or 16 bits")
     grey = Image.fromarray(np.rint(levels / 257).astype(np.uint8))
+    if image.getexif().get(ExifTags.Base.PhotometricInterpretation) == 0 and image.format == "TIFF":
+        grey = ImageOps.invert(grey)  # 0 is white, which Pillow heeds only up to 8 bits
     if "transparency" in image.info:
         grey.putalpha(Image.fromarray(levels != image.info["transparency"]).convert("L"))
     return grey

@@ -26,6 +26,8 @@ def load_images(
     """
     with needs_extra("images", "load_images"):
         from ddpm_prep import image_files
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidInput(f"path is {rules.brief(path)}; it must be one file or folder")
     if channels not in (None, 1, 3):
         raise InvalidInput(f"channels is {channels!r}; it must be 1 or 3")
     sides = None
