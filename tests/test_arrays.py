@@ -148,3 +148,37 @@ def test_large_batches_are_exact_with_default_settings(server, client, shape):
     images += noise
     assert np.array_equal(x_t, images)
     assert memory.growth < (256 << 20) + 8 * images[0].nbytes
+
+
+@pytest.mark.parametrize("shape", [(64, 1, 28, 28), (64, 3, 64, 64), (256, 1, 32, 32)])
+def test_a_refill_is_noticed_though_the_borders_stay_plain(client, shape):
+    images = np.zeros(shape, np.float32)
+    batch = client.prepare(images, seed=0, schedule=LINEAR)
+    images[..., 8:-8, 8:-8] = 1
+    with pytest.raises(Error, match="images was overwritten"):
+        _ = batch.images
+
+
+def test_attributes_first_read_under_jit_work_afterwards(client):
+    images = jnp.asarray(normal(4, 1, 2, 2))
+    batch = client.prepare(images, seed=0, timesteps=7, schedule=LINEAR)
+    part = batch[1:]
+    jax.jit(lambda x: x + part.images.sum() + batch.timesteps.sum())(1.0)
+    assert np.array_equal(batch.images, images)
+    assert np.array_equal(part.images, images[1:])
+    assert batch.timesteps.tolist() == [7] * 4
+
+
+def test_attributes_first_read_in_inference_mode_can_enter_a_loss(client):
+    batch = client.prepare(torch.ones(2, 1, 2, 2), seed=0, alpha_bar_t=0.75)
+    with torch.inference_mode():
+        _ = batch.images, batch.snr
+    weight = torch.ones((), requires_grad=True)
+    ((weight * batch.images).sum() + (weight * batch.snr).sum()).backward()
+    assert weight.grad == 8 + 6
+
+
+@pytest.mark.parametrize("rows", [0, 9, "a", slice(0, 1.0), slice(None, None, 0), slice(2, 0, -1)])
+def test_only_a_forward_slice_makes_a_micro_batch(client, rows):
+    with pytest.raises(InvalidInput, match="forward slice of integers"):
+        client.prepare(normal(4, 1, 2, 2), seed=0, alpha_bar_t=0.5)[rows]

@@ -216,9 +216,9 @@ def test_findings_from_pieces_are_joined_and_counted_in_the_whole_batch():
     step["adapted_x0_hat"] = wrong["adapted_x0_hat"]
     step["source_x0_hat"][[2, 22]] += np.reshape([1, 3], (2, 1, 1, 1))
     step["noise"][23] = step["target"][23] = step["noise"][0]
-    with Server("--max-message-bytes", 4 << 20) as server, server.client() as client:
+    with Server("--max-message-bytes", 8 << 20) as server, server.client() as client:
         report = client.audit(**step)
-        assert server.metric("calls_total", method="Audit") > 8
+        assert server.metric("calls_total", method="Audit") > 4
     assert named(report) == {
         ("wrong_axis", "adapted_x0_hat"): list(range(24)),
         ("mismatch", "source_x0_hat"): [2, 22],
@@ -240,3 +240,11 @@ def test_a_step_past_the_message_limit_needs_no_settings(server, client):
         report = client.audit(images, noise=noise, x_t=x_t, alpha_bar_t=0.64)
     assert named(report) == {("mismatch", "x_t"): [31]}
     assert memory.growth < 600 << 20
+
+
+def test_tensors_are_taken_in_the_shapes_that_trainers_broadcast(client):
+    images, noise = np.tanh(normal(4, 3, 16, 16)), normal(1, 3, 16, 16, seed=1)
+    alpha_bar_t = np.float32([0.2, 0.4, 0.6, 0.8]).reshape(4, 1, 1, 1)
+    x_t = np.sqrt(alpha_bar_t) * images + np.sqrt(1 - alpha_bar_t) * noise
+    report = client.audit(images, noise=noise, x_t=x_t, alpha_bar_t=alpha_bar_t)
+    assert [finding.mistake for finding in report.findings] == ["repeated_noise"]

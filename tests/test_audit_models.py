@@ -107,3 +107,9 @@ def test_models_and_random_state_are_left_as_found(adapted):
 def test_x_t_must_be_a_torch_tensor(source, adapted):
     with pytest.raises(InvalidInput, match="x_t is a list"):
         audit_models(source, adapted, [[[[0.0]]]], 0)
+
+
+def test_a_model_that_writes_into_its_timesteps_still_repeats_itself(adapted):
+    x_t, timesteps = torch.randn(2, 3, 4, 4), torch.tensor([3, 3])
+    assert audit_models(lambda x, t: x * t.add_(1)[0], adapted, x_t, timesteps).findings == ()
+    assert timesteps.tolist() == [3, 3]

@@ -177,3 +177,8 @@ def test_learned_variance_channels_are_dropped_and_other_counts_refused(client, 
     for channels in 1, 4, 9:
         with pytest.raises(InvalidInput, match=rf"source has shape \[2, {channels}, 4, 4\]"):
             run(channels)
+
+
+def test_a_torch_module_asks_for_a_torch_batch(client, images):
+    with pytest.raises(InvalidInput, match=r"adapted is a torch module.*torch.from_numpy"):
+        client.prepare(images.numpy(), seed=0, schedule=LINEAR, adapted=Tiny())

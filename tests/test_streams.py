@@ -297,3 +297,20 @@ def test_sets_that_exceed_the_budget_together_never_upload_endlessly():
         with pytest.raises(TooLarge, match=r"evicted .*max_image_set_bytes"):
             list(zip(*both(), strict=True))
         assert server.metric("image_set_bytes") <= 1 << 20
+
+
+def test_channels_last_images_are_not_flipped_into_other_colours(client, stream):
+    with pytest.raises(InvalidInput, match=r"\[10, 32, 32, 3\], which has its channels last"):
+        stream(client.upload(pixels(10, 32, 32, 3)), flip=True)
+
+
+@pytest.mark.parametrize("steps", [3, None])
+def test_a_dataloader_is_told_to_leave_the_stream_alone(stream, steps):
+    with pytest.raises((Error, TypeError), match="main process, with no DataLoader"):
+        next(iter(torch.utils.data.DataLoader(stream(steps=steps), batch_size=None)))
+
+
+def test_a_timeout_may_be_as_long_as_anyone_likes(server):
+    with server.client(timeout=1e30) as patient:
+        batches = patient.batches(patient.upload(PIXELS), batch_size=1, seed=0, schedule=LINEAR)
+        assert next(batches).step == 0

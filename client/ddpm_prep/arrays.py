@@ -7,6 +7,7 @@ imported its library.
 from __future__ import annotations
 
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +39,10 @@ class Kind:
     def from_host(self, array: HostArray) -> Array:
         """Take ownership of `array`, without waiting for the device."""
         return self.place(self.stage(array))
+
+    def lasting(self) -> AbstractContextManager[Any]:
+        """Arrays made in this block stay usable after the caller's trace or inference mode ends."""
+        return nullcontext()
 
     def cast(self, array: Array, dtype: DType) -> Array:
         return dtypes.cast(array, dtype)
@@ -75,6 +80,9 @@ class TorchKind(Kind):
     def place(self, staged: Array) -> Array:
         return staged.to(self.device, non_blocking=self.device.type == "cuda")
 
+    def lasting(self) -> Any:
+        return sys.modules["torch"].inference_mode(False)
+
     def cast(self, array: Array, dtype: DType) -> Array:
         return array.to(getattr(sys.modules["torch"], dtype.name))
 
@@ -97,6 +105,9 @@ class TorchKind(Kind):
 class JaxKind(Kind):
     def place(self, staged: Array) -> Array:
         return sys.modules["jax"].device_put(staged, self.device)
+
+    def lasting(self) -> Any:
+        return sys.modules["jax"].ensure_compile_time_eval()
 
     def cast(self, array: Array, dtype: DType) -> Array:
         return array.astype(dtype)
@@ -140,6 +151,13 @@ def kind_on(device: Any) -> Kind:
         return TorchKind(torch.empty(0, device=device).device)
     except (AssertionError, RuntimeError, TypeError) as error:
         raise InvalidInput(f"device is {device!r}, which torch cannot use: {error}") from None
+
+
+def unwrap(output: Any) -> Any:
+    """The tensor in a diffusers output object, or in the 1-tuple of `return_dict=False`."""
+    if isinstance(output, tuple) and len(output) == 1 and getattr(output[0], "ndim", 0) == 4:
+        return output[0]
+    return getattr(output, "sample", output)
 
 
 def to_host(name: str, value: object) -> HostArray:

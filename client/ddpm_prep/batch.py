@@ -49,7 +49,8 @@ class _Tensor:
                     f"this batch has no {self._name}; ask for it with "
                     f"outputs=[..., {self._name!r}]{self._needs}"
                 )
-            batch._tensors[self._name] = batch._deferred[self._name]()
+            with batch._form.kind.lasting():
+                batch._tensors[self._name] = batch._deferred[self._name]()
         return batch._tensors[self._name]
 
 
@@ -73,8 +74,8 @@ class Batch:
     images = _Tensor(" in prepare or batches")
     source_prediction = _Tensor(" and give source=")
     source_x0_hat = _Tensor(" and give source=")
-    adapted_prediction = _Tensor(" and give adapted=")
-    adapted_x0_hat = _Tensor(" and give adapted=, or call batch.reconstruct(prediction)")
+    adapted_prediction = _Tensor(" and give adapted= to prepare")
+    adapted_x0_hat = _Tensor(" and give adapted= to prepare, or call batch.reconstruct(prediction)")
 
     @property
     def prediction_type(self) -> PredictionType:
@@ -129,10 +130,14 @@ class Batch:
 
     def __getitem__(self, rows: slice) -> Batch:
         """A micro-batch. Its tensors are slices of this batch's, as the array library cuts them."""
-        if not isinstance(rows, slice) or (rows.step or 1) < 0 or not range(len(self))[rows]:
+        try:
+            chosen = range(len(self))[rows]
+        except (IndexError, TypeError, ValueError):
+            chosen = range(0)
+        if not (isinstance(chosen, range) and chosen and chosen.step > 0):
             raise InvalidInput(
-                f"the index is {rows!r}; it must be a forward slice that holds at least one of "
-                f"the {len(self)} samples"
+                f"the index is {rows!r}; it must be a forward slice of integers that holds at "
+                f"least one of the {len(self)} samples"
             )
 
         def part(name: str) -> Array:
@@ -158,20 +163,14 @@ class Batch:
         return f"Batch(shape={list(self.shape)}, step={self.step}, {self.prediction_type}: {names})"
 
     def _export(self, array: HostArray | None) -> Array:
-        return None if array is None else self._form.kind.from_host(array.copy())
+        with self._form.kind.lasting():
+            return None if array is None else self._form.kind.from_host(array.copy())
 
     def _read_prediction(self, name: str, output: Any) -> tuple[Kind, Array]:
         """A denoiser's output as an array in the batch's shape, and the kind of that array."""
-        prediction = unwrap(output)
+        prediction = arrays.unwrap(output)
         kind = arrays.kind_of(prediction)
         if kind is NUMPY or "float" not in str(prediction.dtype):
             kind = self._form.kind
             prediction = kind.from_host(arrays.to_host_samples(name, prediction).copy())
         return kind, rules.mean_channels(name, prediction, self.shape)
-
-
-def unwrap(output: Any) -> Any:
-    """The tensor in a diffusers output object, or in the 1-tuple of `return_dict=False`."""
-    if isinstance(output, tuple) and len(output) == 1 and getattr(output[0], "ndim", 0) == 4:
-        return output[0]
-    return getattr(output, "sample", output)

@@ -9,6 +9,7 @@ import numpy as np
 
 from ddpm_prep import arrays, rules
 from ddpm_prep.batch import Batch
+from ddpm_prep.errors import InvalidInput
 from ddpm_prep.formulas import Array
 
 
@@ -18,6 +19,10 @@ def is_local(denoiser: Any) -> bool:
 
 def run(batch: Batch, branch: str, denoiser: Any) -> None:
     """Add the prediction and x0_hat of the "source" or "adapted" branch to `batch`."""
+    if _module_of(denoiser) is not None and not isinstance(batch._form.kind, arrays.TorchKind):
+        raise InvalidInput(
+            f"{branch} is a torch module, so the batch must be a torch tensor; see torch.from_numpy"
+        )
     output = denoiser
     if callable(denoiser) and branch == "source":
         with _frozen(denoiser):
@@ -46,6 +51,14 @@ def _call(batch: Batch, denoiser: Any) -> Array:
     return denoiser(copy(batch.x_t), timesteps, **conditions)
 
 
+def _module_of(denoiser: Any) -> Any:
+    """The torch module behind a denoiser, or None."""
+    torch = sys.modules.get("torch")
+    owner = getattr(denoiser, "func", denoiser)  # a functools.partial
+    owner = getattr(owner, "__self__", owner)  # a bound method, such as unet.forward
+    return owner if torch and isinstance(owner, torch.nn.Module) else None
+
+
 @contextmanager
 def _frozen(denoiser: Any) -> Iterator[None]:
     """No gradients, and eval mode for a torch module, whose modes are put back afterwards."""
@@ -53,12 +66,10 @@ def _frozen(denoiser: Any) -> Iterator[None]:
     if torch is None:
         yield
         return
-    owner = getattr(denoiser, "func", denoiser)  # a functools.partial
-    owner = getattr(owner, "__self__", owner)  # a bound method, such as unet.forward
-    is_module = isinstance(owner, torch.nn.Module)
-    modes = {module: module.training for module in owner.modules()} if is_module else {}
+    owner = _module_of(denoiser)
+    modes = {module: module.training for module in owner.modules()} if owner is not None else {}
     try:
-        if is_module:
+        if owner is not None:
             owner.eval()
         with torch.no_grad():
             yield

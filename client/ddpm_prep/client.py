@@ -99,7 +99,8 @@ class Client:
 
         Args:
             images: [batch, channels, height, width]. uint8 is pixels, and maps to -1..1.
-            noise, seed: Exactly one. Seeded noise also depends on `step`, `rank` and `world_size`.
+            noise, seed: Exactly one. Seeded noise also depends on `step`, `rank` and `world_size`,
+                and repeats if the batch size changes between steps.
             alpha_bar_t, timesteps: One of them, with one value or one per sample. With a seed and
                 neither, the timesteps are drawn.
             schedule: What timesteps mean. A hosted model brings its own.
@@ -118,7 +119,7 @@ class Client:
         seeded = None
         if seed is None:
             inputs["noise"] = arrays.to_host_samples("noise", noise)
-            rules.check_noise(inputs["noise"].shape, shape)
+            rules.check_same_shape("noise", inputs["noise"].shape, "images", shape)
         else:
             step = rules.integer("step", step)
             first_position = find_share(shape[0], rank, world_size).first_position(step)
@@ -216,6 +217,8 @@ class Client:
                 f"source is a {type(source).__name__}; a stream takes the name of a hosted model. "
                 "For a local one, call batch.reconstruct on its prediction"
             )
+        if flip:
+            rules.check_can_flip(image_set.shape)
         denoising = read_denoising(schedule, None, self._host(source))
         default, possible = output_names.offered(
             noises=True, seeded=True, source=False, hosted=source is not None, adapted=False

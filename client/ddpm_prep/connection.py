@@ -1,6 +1,5 @@
 """A gRPC channel with its credentials and its guard against forks."""
 
-import math
 import os
 from pathlib import Path
 from typing import Any, NoReturn
@@ -69,7 +68,7 @@ class Connection:
     ) -> None:
         global _grpc_pid
         check_process()
-        if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
+        if not (isinstance(timeout, int | float) and timeout > 0):
             raise InvalidInput(f"timeout is {timeout!r}; it must be a positive number of seconds")
         if not isinstance(address, str) or address.startswith(("http://", "https://")):
             raise InvalidInput(f"address is {address!r}; it must be host:port or unix:PATH")
@@ -85,7 +84,7 @@ class Connection:
 
         _grpc_pid = os.getpid()
         self.address = address
-        self.timeout = timeout
+        self.timeout = min(timeout, 1e8)  # gRPC takes a far later deadline for one in the past
         self.metadata = (("authorization", f"Bearer {token}"),) if token else ()
         self.has_answered = False
         self.closed = False

@@ -1,7 +1,7 @@
 """`prepare` and `reconstruct`: decides what the server does, sends it, and builds the Batch."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -10,13 +10,14 @@ import numpy as np
 
 from ddpm_prep import arrays, branches, codec, dtypes, formulas, framing, levels, pieces, rules
 from ddpm_prep import outputs as output_names
-from ddpm_prep.batch import Batch, Form, unwrap
+from ddpm_prep.batch import Batch, Form
 from ddpm_prep.calls import Call, in_window
 from ddpm_prep.connection import Connection
 from ddpm_prep.denoising import Denoising, read_conditions
 from ddpm_prep.dtypes import FLOAT64, DType
-from ddpm_prep.errors import Error, InvalidInput
-from ddpm_prep.formulas import Array, HostArray
+from ddpm_prep.errors import InvalidInput
+from ddpm_prep.formulas import HostArray
+from ddpm_prep.holding import hold
 from ddpm_prep.levels import Levels
 from ddpm_prep.v1 import prep_pb2
 
@@ -60,7 +61,7 @@ def exchange(
     types += [FLOAT64 for value in local.values() if _is_float64_tensor(value)]
     form = Form(kind, dtypes.working_dtype([*types, dtype]), dtype)
 
-    held = {name: _hold(name, array, form) for name, array in inputs.items()}
+    held = {name: hold(name, array, form) for name, array in inputs.items()}
     if (target := formulas.TARGET_INPUT.get(denoising.prediction_type)) in held:
         held["target"] = held[target]
     default, remote = output_names.offered(
@@ -107,7 +108,7 @@ def _sort_branches(
             continue
         if isinstance(denoiser, str):
             raise InvalidInput(f"{branch} is {rules.brief(denoiser)}; only source can name a model")
-        denoiser = denoiser if callable(denoiser) else unwrap(denoiser)
+        denoiser = denoiser if callable(denoiser) else arrays.unwrap(denoiser)
         if branches.is_local(denoiser):
             local[branch] = denoiser
         else:
@@ -119,8 +120,7 @@ def _sort_branches(
 def _levels(count: int, denoising: Denoising, alpha_bar_t: Any, timesteps: Any) -> Levels:
     return levels.resolve(
         count,
-        None if alpha_bar_t is None else arrays.to_host("alpha_bar_t", alpha_bar_t),
-        None if timesteps is None else arrays.to_host("timesteps", timesteps),
+        *levels.to_host(alpha_bar_t, timesteps),
         denoising.schedule,
         denoising.prediction_type,
     )
@@ -128,30 +128,6 @@ def _levels(count: int, denoising: Denoising, alpha_bar_t: Any, timesteps: Any) 
 
 def _is_float64_tensor(denoiser: Any) -> bool:
     return not callable(denoiser) and arrays.kind_of(denoiser).is_float64(denoiser)
-
-
-def _hold(name: str, array: HostArray, form: Form) -> Callable[[], Array]:
-    """Copy one of the caller's inputs into the batch, but only once it is read.
-
-    Most are never read, and copying them all would double the client's memory. A thin sample of
-    the elements catches a buffer that the caller has refilled in the meantime.
-    """
-    stride = array.size // 64 | 1
-    before = array.flat[::stride].tobytes()
-
-    def copy() -> Array:
-        if array.flat[::stride].tobytes() != before:
-            raise Error(
-                f"the array given as {name} was overwritten before the batch copied it; read it "
-                "from the batch first, or name it in outputs to have it copied during the call"
-            )
-        result = array
-        if name != "x_t":
-            result = dtypes.widen_images(array, form.working) if name == "images" else array
-            result = dtypes.cast(result, form.result)
-        return form.kind.from_host(result.copy() if result is array else result)
-
-    return copy
 
 
 def _fetch(

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-from ddpm_prep import curves
+from ddpm_prep import arrays, curves
 from ddpm_prep.dtypes import BOOL, FLOAT64, INT64
 from ddpm_prep.errors import InvalidInput
 from ddpm_prep.formulas import HostArray, PredictionType
@@ -23,6 +24,13 @@ class Levels:
     def __getitem__(self, rows: slice) -> "Levels":
         timesteps = None if self.timesteps is None else self.timesteps[rows]
         return Levels(self.alpha_bar_t[rows], timesteps, self.prediction_type)
+
+
+def to_host(alpha_bar_t: Any, timesteps: Any) -> tuple[HostArray | None, HostArray | None]:
+    return (
+        None if alpha_bar_t is None else arrays.to_host("alpha_bar_t", alpha_bar_t),
+        None if timesteps is None else arrays.to_host("timesteps", timesteps),
+    )
 
 
 def resolve(

@@ -7,7 +7,7 @@ import numpy as np
 from ddpm_prep import codec, framing
 from ddpm_prep.denoising import Hosted
 from ddpm_prep.formulas import HostArray
-from ddpm_prep.info import ModelInfo
+from ddpm_prep.info import Limits, ModelInfo
 from ddpm_prep.v1 import prep_pb2
 
 # Request and reply together. Smaller pieces pay more for calls, and larger ones for page faults.
@@ -18,12 +18,15 @@ _SAMPLE_METADATA_BYTES = 64
 
 def piece_size(sample_bytes: int, hosted: Hosted | None = None) -> int:
     """Samples in a piece. For a hosted model that is one forward pass, if a message holds it."""
-    sample_bytes += _SAMPLE_METADATA_BYTES
-    if hosted is None:
-        return max(1, min(PIECE_BYTES // sample_bytes, _MAX_SAMPLES))
-    model, limits = hosted.model, hosted.limits
+    if hosted:
+        return min(largest_size(sample_bytes, hosted.limits), hosted.model.micro_batch)
+    return max(1, min(PIECE_BYTES // (sample_bytes + _SAMPLE_METADATA_BYTES), _MAX_SAMPLES))
+
+
+def largest_size(sample_bytes: int, limits: Limits) -> int:
+    """The most samples that a server's limits leave room for, with its working arrays."""
     room = min(limits.max_message_bytes // 2, limits.max_bytes_in_flight // 32)
-    return max(1, min(room // sample_bytes, model.micro_batch, limits.max_piece_samples))
+    return max(1, min(room // (sample_bytes + _SAMPLE_METADATA_BYTES), limits.max_piece_samples))
 
 
 def cut(count: int, size: int) -> Iterator[slice]:

@@ -45,11 +45,20 @@ def check_batch(name: str, shape: Sequence[int]) -> None:
         )
 
 
-def check_noise(noise: Sequence[int], images: Sequence[int]) -> None:
-    if noise != images:
+def check_same_shape(name: str, shape: Sequence[int], other: str, its_shape: Sequence[int]) -> None:
+    if shape != its_shape:
         raise InvalidInput(
-            f"noise has shape {list(noise)} but images has {list(images)}; "
+            f"{name} has shape {list(shape)} but {other} has {list(its_shape)}; "
             "both must be the same [batch, channels, height, width]"
+        )
+
+
+def check_can_flip(shape: Sequence[int]) -> None:
+    """The formulas work on any layout, but mirroring a channels-last image swaps its colours."""
+    if shape[3] <= 4 and min(shape[1:3]) >= 8:
+        raise InvalidInput(
+            f"images has shape {list(shape)}, which has its channels last; flip needs "
+            "[batch, channels, height, width], so transpose the axes to (0, 3, 1, 2)"
         )
 
 

@@ -72,7 +72,8 @@ class Schedule:
     @classmethod
     def from_diffusers(cls, scheduler_or_config: Mapping[str, Any] | Any) -> Schedule:
         """The training schedule of a diffusers scheduler or its config, recomputed in float64."""
-        return cls(*diffusers_config.read(scheduler_or_config))
+        of_pipeline = getattr(scheduler_or_config, "scheduler", scheduler_or_config)
+        return cls(*diffusers_config.read(of_pipeline))
 
     @cached_property
     def fingerprint(self) -> str:

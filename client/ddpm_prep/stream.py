@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from ddpm_prep import levels, rules
 from ddpm_prep.batch import Batch
@@ -14,6 +14,7 @@ from ddpm_prep.errors import Error, InvalidInput, Unavailable
 from ddpm_prep.prefetch import Prefetcher
 
 STATE_FORMAT = 1
+_NO_DATALOADER = "iterate it directly in the main process, with no DataLoader"
 
 
 class BatchStream:
@@ -58,8 +59,11 @@ class BatchStream:
     def __len__(self) -> int:
         """The batches left."""
         if self._steps is None:
-            raise TypeError("an endless stream has no length")
+            raise TypeError(f"an endless stream has no length; {_NO_DATALOADER}")
         return max(0, self._steps - self._step)
+
+    def __getitem__(self, _: object) -> NoReturn:
+        raise Error(f"a stream cannot be indexed; {_NO_DATALOADER}")
 
     def __bool__(self) -> bool:
         return True

@@ -39,6 +39,8 @@ def is_local(target: str) -> bool:
 
 def clean_token(token: str | None) -> str | None:
     """The token without the newline that a secrets file leaves, or None if it is empty."""
+    if not isinstance(token, str | None):
+        raise InvalidInput(f"the token is a {type(token).__name__}; it must be a str")
     token = (token or "").strip()
     if not (token.isascii() and token.isprintable()):
         raise InvalidInput("the token has a character that is not printable ASCII")

@@ -7,7 +7,6 @@ from typing import Any
 
 from ddpm_prep import arrays
 from ddpm_prep.audit.report import Finding, Report, Unchecked
-from ddpm_prep.batch import unwrap
 from ddpm_prep.errors import InvalidInput
 
 _REPEAT_ULPS = 16  # GPU kernels may add in another order from one call to the next
@@ -39,7 +38,8 @@ def audit_models(
     def run(name: str) -> Any:
         if not callable(models[name]):
             raise InvalidInput(f"{name} is a {type(models[name]).__name__}; it must be callable")
-        output = unwrap(models[name](x_t.detach().clone(), timesteps, **(conditions or {})))
+        copies = {key: _copy(value) for key, value in (conditions or {}).items()}
+        output = arrays.unwrap(models[name](_copy(x_t), _copy(timesteps), **copies))
         if not isinstance(output, torch.Tensor):
             raise InvalidInput(f"{name} returned a {type(output).__name__}; it must give a tensor")
         return output
@@ -60,6 +60,10 @@ def audit_models(
         findings += _check_sharing(source, adapted)
         checked.append("no trainable parameter is shared")
     return Report(tuple(findings), tuple(checked), tuple(unchecked))
+
+
+def _copy(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, sys.modules["torch"].Tensor) else value
 
 
 def _check_source(run: Any) -> Iterator[Finding]:

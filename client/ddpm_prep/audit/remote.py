@@ -3,22 +3,22 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ddpm_prep import arrays, codec, framing, pieces, rules
+import numpy as np
+
+from ddpm_prep import arrays, codec, framing, levels, pieces, rules
 from ddpm_prep.audit.report import Report, merge, read_report, repeated_noise
 from ddpm_prep.audit.step import TENSORS, Step, read_step
-from ddpm_prep.batch import unwrap
+from ddpm_prep.batch import Batch
 from ddpm_prep.calls import Call
 from ddpm_prep.connection import Connection
 from ddpm_prep.denoising import read_denoising
 from ddpm_prep.errors import InvalidInput
 from ddpm_prep.formulas import HostArray
-from ddpm_prep.info import Info, Limits
+from ddpm_prep.info import Info
 from ddpm_prep.schedule import Schedule
 from ddpm_prep.v1 import audit_pb2
 
 ALIASES = {"source": "source_prediction", "adapted": "adapted_prediction"}  # as in `prepare`
-
-_SAMPLE_METADATA_BYTES = 64
 
 
 def audit(
@@ -32,15 +32,20 @@ def audit(
 ) -> Report:
     if schedule is None and alpha_bar_t is not None:
         timesteps = None  # They mean nothing without a schedule, and alpha_bar_t is enough.
+    alpha_bar_t, timesteps = levels.to_host(alpha_bar_t, timesteps)
+    if alpha_bar_t is not None and alpha_bar_t.shape[1:] == (1, 1, 1):  # as trainers hold it
+        alpha_bar_t = alpha_bar_t.ravel()
     step = read_step(
         _to_host(tensors),
-        None if alpha_bar_t is None else arrays.to_host("alpha_bar_t", alpha_bar_t),
-        None if timesteps is None else arrays.to_host("timesteps", timesteps),
+        alpha_bar_t,
+        timesteps,
         schedule,
         read_denoising(schedule, prediction_type, None).prediction_type,
     )
     reports, digests = [], list[int]()
-    for rows in pieces.cut(step.shape[0], _piece_size(step, info().limits)):
+    # Pieces are as large as they may be, since one sample's doubt is settled by the others.
+    sample_bytes = sum(array[0].nbytes for array in step.tensors.values())
+    for rows in pieces.cut(step.shape[0], pieces.largest_size(sample_bytes, info().limits)):
         reply = Call(connection, "Audit", _request(step, rows)).result()
         response, _ = framing.decode(audit_pb2.AuditResponse, reply)
         reports.append(read_report(response))
@@ -60,20 +65,17 @@ def _to_host(given: Mapping[str, Any]) -> dict[str, HostArray]:
             continue
         if name in tensors:
             raise InvalidInput(f"{name} was given under two names; give it once")
-        if callable(value) or isinstance(value, str):
+        if callable(value) or isinstance(value, str | Batch):
             raise InvalidInput(
                 f"{key} is a {type(value).__name__}; audit takes saved tensors. "
                 "For live models, call ddpm_prep.audit_models"
             )
-        tensors[name] = arrays.to_host_samples(key, unwrap(value))
+        tensors[name] = arrays.to_host_samples(key, arrays.unwrap(value))
+    if "noise" in tensors and "x_t" in tensors:
+        noise, shape = tensors["noise"], tensors["x_t"].shape
+        if noise.shape in (shape[1:], (1, *shape[1:])):  # a mistake to report, not bad input
+            tensors["noise"] = np.broadcast_to(noise, shape)
     return tensors
-
-
-def _piece_size(step: Step, limits: Limits) -> int:
-    """As many samples as the limits allow, since one sample's doubt is settled by the others."""
-    sample_bytes = sum(array[0].nbytes for array in step.tensors.values()) + _SAMPLE_METADATA_BYTES
-    room = min(limits.max_message_bytes // 2, limits.max_bytes_in_flight // 16)
-    return max(1, min(room // sample_bytes, limits.max_piece_samples))
 
 
 def _request(step: Step, rows: slice) -> bytes:

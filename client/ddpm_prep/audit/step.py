@@ -61,11 +61,7 @@ def read_step(
     for name in names:
         array = tensors[name]
         shaped[name] = rules.mean_channels(name, array, shape) if name in PREDICTIONS else array
-        if shaped[name].shape != shape:
-            raise InvalidInput(
-                f"{name} has shape {list(array.shape)} but {names[0]} has {list(shape)}; "
-                "both must be the same [batch, channels, height, width]"
-            )
+        rules.check_same_shape(name, shaped[name].shape, names[0], shape)
 
     saved = None
     if alpha_bar_t is not None:

@@ -14,6 +14,8 @@ from ddpm_prep_server.cli.options import connect, connecting, hosting, option
 @hosting
 def info(as_json: bool, **options: Any) -> None:
     """Show a server's version, device, models and limits."""
+    if not options["address"]:
+        click.echo("This is a private server. For a running one, pass --address.", err=True)
     with connect(**options) as client:
         found = client.info()
     models = {

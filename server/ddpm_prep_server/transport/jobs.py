@@ -126,7 +126,7 @@ class Jobs:
         shape = fields.read_batch_shape(names[0], inputs, self.limits)
         count, first_index = shape[0], request.first_index
         if "noise" in inputs:
-            rules.check_noise(inputs["noise"].shape, shape)
+            rules.check_same_shape("noise", inputs["noise"].shape, "images", shape)
         for name in _PREDICTIONS:
             if name in inputs:
                 inputs[name] = rules.mean_channels(name, inputs[name], shape)
