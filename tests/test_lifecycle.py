@@ -54,6 +54,24 @@ def test_health_follows_start_up_and_sigterm_lets_calls_finish(host):
         assert server.process.wait(30) == 0
 
 
+def test_health_knows_its_names_and_declines_watchers(server):
+    for address in server.address, server.health_address:
+        with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
+            status(address, "another")
+        health = health_pb2_grpc.HealthStub(grpc.insecure_channel(address))
+        watch = health.Watch(health_pb2.HealthCheckRequest(), 10)
+        assert watch.code() == grpc.StatusCode.UNIMPLEMENTED
+
+
+def test_a_socket_taken_while_the_models_load_is_not_stolen(tmp_path):
+    path = tmp_path / "s"
+    with Server(*SLOW, listen=f"unix:{path}", wait=False) as late:
+        wait_until(lambda: any(c.status == "LISTEN" for c in late.process.net_connections()))
+        with socket.create_server(str(path), family=socket.AF_UNIX):
+            assert late.process.wait(120) == 2
+    assert "another server is using it" in late.lines[-1]
+
+
 def test_sigterm_works_as_pid_1():
     prefix = ["unshare", "--map-root-user", "--pid", "--fork", "--kill-child"]
     if run([*prefix, "true"]).returncode:

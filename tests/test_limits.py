@@ -160,7 +160,7 @@ def test_200_large_calls_at_once_stay_within_the_memory_bound(token):
     request = prep_pb2.PrepareRequest(
         images=images, noise=images, alpha_bar_t=[1]
     ).SerializeToString()
-    with Server(*flags(limits), env={"DDPM_PREP_TOKEN": token}) as server:
+    with Server(*flags(limits), env=token and {"DDPM_PREP_TOKEN": token}) as server:
         options = [("grpc.max_receive_message_length", -1), ("grpc.use_local_subchannel_pool", 1)]
         channels = [grpc.insecure_channel(server.address, options) for _ in range(20)]
         with PeakMemory(server.process.pid) as memory:

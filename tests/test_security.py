@@ -10,7 +10,7 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from ddpm_prep import Client, InvalidInput, Unauthenticated, Unavailable
 from ddpm_prep.v1 import prep_pb2
 from ddpm_prep_server.settings import Settings
-from tests.harness import Server, normal, run_cli, run_python, wait_until
+from tests.harness import PeakMemory, Server, normal, run_cli, run_python, wait_until
 
 TOKEN = "correct-horse"
 METHODS = [m.name for m in prep_pb2.DESCRIPTOR.services_by_name["PrepService"].methods]
@@ -80,6 +80,20 @@ def test_the_token_never_leaves_the_machine_in_clear_text(address):
 def test_the_token_may_go_to_loopback(guarded, form):
     with Client(form.format(guarded.address.split(":")[1]), token=TOKEN) as client:
         assert client.info().models == {}
+
+
+def test_health_checks_without_the_token_cannot_fill_memory(guarded):
+    check = health_pb2_grpc.HealthStub(guarded.channel()).Check
+    request = health_pb2.HealthCheckRequest(service="x" * (100 << 20))
+    with PeakMemory(guarded.process.pid) as memory:
+        assert check(request, 30).status == 1
+    assert memory.growth < 32 << 20
+
+
+def test_an_empty_token_does_not_pass_for_none():
+    result = run_cli("serve", "--listen", "127.0.0.1:0", env={"DDPM_PREP_TOKEN": ""})
+    assert result.returncode == 2
+    assert "DDPM_PREP_TOKEN is empty" in result.stderr
 
 
 def test_other_machines_are_served_only_with_authentication_or_consent(tmp_path):

@@ -8,17 +8,15 @@ from dataclasses import dataclass
 
 import grpc
 import prometheus_client
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from ddpm_prep import __version__, transport
 from ddpm_prep_server import logs
 from ddpm_prep_server.models.host import ModelHost
 from ddpm_prep_server.settings import Settings
-from ddpm_prep_server.transport import gate, listening
+from ddpm_prep_server.transport import gate, health, listening
 from ddpm_prep_server.transport.admission import Admission
 
-_Status = health_pb2.HealthCheckResponse
 _OPTIONS = transport.CHANNEL_OPTIONS | {
     "grpc.so_reuseport": 0,  # or a second server would share the port in silence
     # Clients look for new replicas only when a connection closes. Calls in flight finish first.
@@ -37,37 +35,34 @@ def running(settings: Settings) -> Iterator[Running]:
     """Serve for the length of the block. Leaving it lets the calls in flight finish."""
     listening.check_free(settings)
     credentials = listening.credentials(settings)
-    status = health.HealthServicer()
-    status.set("liveness", _Status.SERVING)
-    _set_readiness(status, False)
+    status = health.Health()
     with ExitStack() as stack:
         side_ports = _open_side_ports(stack, settings, status)
         models = ModelHost(settings.models, settings.device, settings.limits.max_cache_bytes)
         stack.callback(models.stop)
         server = _build(settings, models, status)
+        listening.check_socket_path(settings)  # again, since loading the models took a while
         address = listening.bind(server, settings.listen, credentials)
         server.start()
         try:
-            _set_readiness(status, True)
+            status.ready = True
             logs.log(logging.INFO, "serving", address=address, version=__version__, **side_ports)
             yield Running(address, models)
         finally:
-            _set_readiness(status, False)
+            status.ready = False
             logs.log(logging.INFO, "draining", grace_seconds=settings.grace_seconds)
             server.stop(settings.grace_seconds).wait()
 
 
-def _open_side_ports(
-    stack: ExitStack, settings: Settings, status: health.HealthServicer
-) -> dict[str, str]:
+def _open_side_ports(stack: ExitStack, settings: Settings, status: health.Health) -> dict[str, str]:
     addresses = {}
     if settings.health_port is not None:
         # A server of its own, because the cap on calls would turn probes away too.
         probes = grpc.server(
             ThreadPoolExecutor(4, "health"),
+            handlers=[status.handler(reads_requests=True)],
             options=[("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", 4096)],
         )
-        health_pb2_grpc.add_HealthServicer_to_server(status, probes)
         addresses["health"] = listening.bind(probes, f"{settings.host}:{settings.health_port}")
         probes.start()
         stack.callback(probes.stop, None)
@@ -81,7 +76,7 @@ def _open_side_ports(
     return addresses
 
 
-def _build(settings: Settings, models: ModelHost, status: health.HealthServicer) -> grpc.Server:
+def _build(settings: Settings, models: ModelHost, status: health.Health) -> grpc.Server:
     # This import compiles the kernels. It comes late so that probes are answered meanwhile.
     from ddpm_prep_server.transport.service import Service
 
@@ -91,17 +86,14 @@ def _build(settings: Settings, models: ModelHost, status: health.HealthServicer)
     options = _OPTIONS | {"grpc.max_receive_message_length": limits.max_message_bytes}
     server = grpc.server(
         ThreadPoolExecutor(limits.max_calls, "call"),
-        handlers=[grpc.method_handlers_generic_handler(transport.SERVICE, handlers)],
+        handlers=[
+            grpc.method_handlers_generic_handler(transport.SERVICE, handlers),
+            status.handler(reads_requests=not settings.token),
+        ],
         interceptors=[gate.TokenCheck(settings.token, set(methods))] if settings.token else [],
         options=list(options.items()),
         maximum_concurrent_rpcs=limits.max_calls,
     )
-    health_pb2_grpc.add_HealthServicer_to_server(status, server)
-    services = [transport.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    services = [transport.SERVICE, health.SERVICE, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(services, server)
     return server
-
-
-def _set_readiness(status: health.HealthServicer, ready: bool) -> None:
-    for service in "", transport.SERVICE:
-        status.set(service, _Status.SERVING if ready else _Status.NOT_SERVING)

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from ddpm_prep import transport
+from ddpm_prep.errors import InvalidInput
 from ddpm_prep.info import Limits
 from ddpm_prep_server import process
 from ddpm_prep_server.cli.options import hosting, option, together
@@ -68,4 +69,6 @@ def serve(models: tuple[str, ...], **options: Any) -> None:
     settings = Settings(
         models=tuple(map(spec.parse, models)), token=token, limits=limits, **options
     )
+    if token is None and "DDPM_PREP_TOKEN" in os.environ:  # as after $(cat a-missing-file)
+        raise InvalidInput("DDPM_PREP_TOKEN is empty; give it a value, or unset it")
     process.serve(settings, logging.INFO)

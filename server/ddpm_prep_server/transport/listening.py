@@ -17,9 +17,8 @@ from ddpm_prep_server.settings import Settings
 def check_free(settings: Settings) -> None:
     """gRPC would replace a live Unix socket, or settle for one of a host name's addresses."""
     ports = [settings.health_port, settings.metrics_port]
-    if path := settings.socket_path:
-        _check_socket_path(path)
-    else:
+    check_socket_path(settings)
+    if not settings.socket_path:
         ports.append(int(settings.listen.rpartition(":")[2]))
     for port in filter(None, ports):
         if ports.count(port) > 1:
@@ -56,7 +55,9 @@ def bind(server: grpc.Server, address: str, tls: grpc.ServerCredentials | None =
     return address if address.startswith("unix:") else f"{address.rpartition(':')[0]}:{port}"
 
 
-def _check_socket_path(path: str) -> None:
+def check_socket_path(settings: Settings) -> None:
+    if not (path := settings.socket_path):
+        return
     if os.path.exists(path) and not stat.S_ISSOCK(os.stat(path).st_mode):
         raise InvalidInput(f"cannot listen on unix:{path}: a file that is no socket is there")
     with socket.socket(socket.AF_UNIX) as probe, suppress(OSError):
