@@ -1,6 +1,7 @@
 """How callers share a model. The witness models report each sample's forward pass."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from ddpm_prep import Unavailable
 from ddpm_prep.v1 import prep_pb2
-from tests.harness import array, normal, pixels, tensor, wait_until
+from tests.harness import Server, array, normal, pixels, tensor, wait_until
 
 PREDICTION = {"outputs": ["source_prediction"]}
 
@@ -71,6 +72,26 @@ def test_callers_take_turns(occupied):
     assert np.diff(numbers[::8]).tolist() == [2, 2]
 
 
+def test_callers_take_turns_when_memory_holds_only_one_of_them():
+    model = "--model=m=tests.factories:slow_witness,micro_batch=1"
+    with (
+        Server(model, "--device=cpu", "--max-bytes-in-flight=64MiB") as server,
+        ExitStack() as stack,
+    ):
+
+        def stream(side, steps):
+            client = stack.enter_context(server.client(timeout=20))
+            photos = client.upload(pixels(2, 3, side, side))
+            settings = {"batch_size": 1, "seed": 0, "source": "m", "prefetch": 1000}
+            return client.batches(photos, steps=steps, **settings, **PREDICTION)
+
+        next(small := stream(4, None))
+        numbers = sorted(passes(batch.source_prediction)[1][0] for batch in stream(400, 4))
+        assert numbers[-1] - numbers[0] < 20
+        assert next(small).step == 1
+        assert server.metric("calls_total", code="RESOURCE_EXHAUSTED") == 0
+
+
 def test_other_calls_do_not_wait_for_the_model(host, occupied):
     health = health_pb2_grpc.HealthStub(host.channel())
     before = host.metric("model_seconds_count")
@@ -101,6 +122,7 @@ def test_four_trainers_on_one_stream_cost_one(host):
             )
             return np.stack([batch.source_prediction for batch in stream])
 
+    finish(start(host.stub(), 1, "", "witness"))  # Any pass left by an earlier test is now over.
     before = host.metric("model_samples_total"), host.metric("model_seconds_count")
     with ThreadPoolExecutor(4) as pool:
         runs = list(pool.map(train, [8] * 4, [0] * 4, [1] * 4))

@@ -4,6 +4,7 @@ docs/seeds.md is the specification.
 """
 
 import struct
+import threading
 from enum import IntEnum
 from functools import lru_cache
 from typing import Any
@@ -12,6 +13,9 @@ import numpy as np
 
 from ddpm_prep.formulas import HostArray
 from ddpm_prep_server.compute import philox
+
+# One at a time bounds the memory, and a window of calls then shuffles a large set only once.
+_shuffling = threading.Lock()
 
 
 class _Purpose(IntEnum):
@@ -54,7 +58,9 @@ def image_indices(key: int, positions: HostArray, images: int, global_batch: int
     per_pass = images if global_batch > images else images - images % global_batch
     passes, slots = np.divmod(positions, per_pass)
     first, last = int(passes[0]), int(passes[-1])
-    indices: HostArray = _shuffles(key, first, last - first + 1, images)[passes - first, slots]
+    with _shuffling:
+        shuffles = _shuffles(key, first, last - first + 1, images)
+    indices: HostArray = shuffles[passes - first, slots]
     return indices.astype(np.int64)
 
 

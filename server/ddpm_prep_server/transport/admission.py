@@ -2,8 +2,7 @@
 
 A call reserves its request before the request is read, and its working arrays and reply before
 they are allocated. Arriving requests may fill only half of the budget, so that the calls already
-read can finish. Calls that wait for a model get a smaller share still, so that a long queue there
-never holds up the others.
+read can finish.
 """
 
 import threading
@@ -14,25 +13,28 @@ from ddpm_prep.errors import Busy, TooLarge
 from ddpm_prep.info import Limits
 from ddpm_prep_server import metrics
 from ddpm_prep_server.cancellation import Ended
+from ddpm_prep_server.transport.model_queue import ModelQueue, Place
 
 _PATIENCE_S = 1.0
 
 
 class Admission:
     def __init__(self, limits: Limits) -> None:
+        self.for_models = ModelQueue(limits)
         self._budget = limits.max_bytes_in_flight
-        self._max_model_calls = limits.max_calls * 3 // 4
         self._used = 0
-        self._for_models: dict[Ticket, int] = {}
         self._freed = threading.Condition()
         metrics.BYTES_IN_FLIGHT.set_function(lambda: self._used)
 
-    def resize(self, ticket: "Ticket", nbytes: int, *, arriving: bool = False) -> None:
+    def check_size(self, nbytes: int) -> None:
         if nbytes > self._budget:
             raise TooLarge(
                 f"the call needs {nbytes} bytes; max_bytes_in_flight is {self._budget}, "
                 "so send fewer samples in each"
             )
+
+    def resize(self, ticket: "Ticket", nbytes: int, *, arriving: bool = False) -> None:
+        self.check_size(nbytes)
         ceiling = self._budget // 2 if arriving else self._budget
 
         def fits() -> bool:
@@ -50,18 +52,6 @@ class Admission:
                 self._freed.notify_all()
             self._used += nbytes - ticket.nbytes
             ticket.nbytes = nbytes
-            if nbytes == 0:
-                self._for_models.pop(ticket, None)
-
-    def queue_for_model(self, ticket: "Ticket", nbytes: int) -> None:
-        with self._freed:
-            queued = self._for_models
-            if queued and (
-                len(queued) >= self._max_model_calls
-                or sum(queued.values()) + nbytes > self._budget // 4
-            ):
-                raise Busy("the server is busy: the queue for its models is full")
-            queued[ticket] = nbytes
 
 
 class Ticket:
@@ -72,16 +62,24 @@ class Ticket:
         self.ended: Ended = Future()
         self._admission = admission
         self._request_bytes = 0
+        self._place: Place | None = None
 
     def expect_request(self, nbytes: int) -> None:
         self._admission.resize(self, nbytes, arriving=True)
         self._request_bytes = nbytes
 
-    def reserve(self, nbytes: int, *, for_model: bool = False) -> None:
-        """Hold `nbytes` besides the request."""
-        if for_model:
-            self._admission.queue_for_model(self, self._request_bytes + nbytes)
+    def reserve(self, nbytes: int, model_caller: str | None = None) -> None:
+        """Hold `nbytes` besides the request. A call for a model first waits for its turn."""
+        if model_caller is not None:
+            self._admission.check_size(self._request_bytes + nbytes)
+            self._place = Place(model_caller, self._request_bytes, nbytes)
+            self._admission.for_models.enter(self._place, self.ended)
         self._admission.resize(self, self._request_bytes + nbytes)
 
     def release_when_ended(self) -> None:
-        self.ended.add_done_callback(lambda _: self._admission.resize(self, 0))
+        self.ended.add_done_callback(self._release)
+
+    def _release(self, _: Ended) -> None:
+        self._admission.resize(self, 0)
+        if self._place:
+            self._admission.for_models.leave(self._place)

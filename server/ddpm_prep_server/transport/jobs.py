@@ -193,7 +193,8 @@ class Jobs:
         working = arrays * layout.elements * layout.working.itemsize
         # Values pass through Python floats, which take four times their size on the wire.
         copies = 6 if request.reply.as_values else 1 if layout.result == layout.working else 2
-        call.ticket.reserve(working + copies * reply + more, for_model=hosted)
+        model_caller = _caller(call, request).key if hosted else None
+        call.ticket.reserve(working + copies * reply + more, model_caller)
 
     def _bind(
         self,
@@ -205,12 +206,7 @@ class Jobs:
         cache_keys: Sequence[Hashable] | None = None,
     ) -> RunModel:
         denoiser.fit.check(denoiser.info.name, layout.shape, conditions)
-        caller_id = request.model.caller_id
-        if len(caller_id) > 64:
-            raise InvalidInput(f"model.caller_id has {len(caller_id)} characters; the most is 64")
-        key = f"id {caller_id}" if caller_id else f"peer {call.peer()}"
-        caller = Caller(key, bool(caller_id), request.model.batch_size, call.ticket.ended)
-        return self.models.bind(denoiser, caller, cache_keys)
+        return self.models.bind(denoiser, _caller(call, request), cache_keys)
 
     def _answer(self, job: Job, request: Any, response: Any) -> bytes:
         tensors = pipeline.run(job)
@@ -230,3 +226,11 @@ class Jobs:
         for name, array in tensors.items():
             codec.write_tensor(getattr(batch, name), array, as_values=True)
         return codec.serialize(response, {})
+
+
+def _caller(call: Incoming, request: Any) -> Caller:
+    caller_id = request.model.caller_id
+    if len(caller_id) > 64:
+        raise InvalidInput(f"model.caller_id has {len(caller_id)} characters; the most is 64")
+    key = f"id {caller_id}" if caller_id else f"peer {call.peer()}"
+    return Caller(key, bool(caller_id), request.model.batch_size, call.ticket.ended)
