@@ -57,6 +57,23 @@ class Awkward(nn.Module):
         return torch.where((timesteps == 13).view(-1, 1, 1, 1), torch.nan, x.mul_(2))
 
 
+class Failing(Tiny):
+    """Fails as a GPU does: once at timestep 1, and for good at 2 (a bad index) or 3 (hardware)."""
+
+    FAULTS = ("cuDNN error", "CUDA error: device-side assert triggered", "CUDA error: ECC")
+
+    def forward(self, x, timesteps):
+        if not 1 <= timesteps[0] <= 3:
+            return super().forward(x, timesteps)
+
+        def fail(*_):
+            raise RuntimeError(self.FAULTS[timesteps[0] - 1])
+
+        if timesteps[0] > 1:
+            torch.cpu.Event.synchronize = fail
+        return fail()
+
+
 def tiny():
     return Tiny(), Schedule.linear()
 
@@ -87,3 +104,7 @@ def slow_witness():
 
 def awkward():
     return Awkward(), Schedule.linear()
+
+
+def failing():
+    return Failing(), Schedule.linear()

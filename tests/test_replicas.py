@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import pytest
 
-from ddpm_prep import Client, ModelMismatch
+from ddpm_prep import Client, Error, ModelMismatch
 from tests.harness import Server, free_port, pixels, wait_until
 
 MODEL = "--model=m=tests.factories:tiny", "--device=cpu"
@@ -94,3 +94,26 @@ def test_a_replica_with_other_weights_precision_or_schedule_is_noticed(host):
         for source in others:
             with pytest.raises(ModelMismatch, match=f"model '{source}' had"):
                 list(open_stream(client, source))
+
+
+FAILING = "--model=tiny=tests.factories:failing", "--device=cpu"
+
+
+def test_a_lost_device_hands_its_calls_to_another_replica(host):
+    with Server(*FAILING) as failing, Client(f"ipv4:{host.address},{failing.address}") as client:
+
+        def right_until_the_fault():
+            batch = client.prepare(pixels(1, 3, 4, 4), seed=0, timesteps=3, source="tiny")
+            assert np.isfinite(batch.source_x0_hat).all()
+            return failing.events("device lost")
+
+        wait_until(right_until_the_fault)
+        assert failing.process.wait(30) == 0
+
+
+def test_device_errors_are_the_servers_fault_and_a_fatal_input_is_not_repeated():
+    with Server(*FAILING) as failing, failing.client() as client:
+        for timestep in 1, 2:
+            with pytest.raises(Error, match="INTERNAL"):
+                client.prepare(pixels(1, 3, 4, 4), seed=0, timesteps=timestep, source="tiny")
+        assert failing.process.wait(30) == 0

@@ -26,7 +26,7 @@ _REFUSALS: dict[grpc.StatusCode, type[errors.Error]] = {
     _Code.UNAUTHENTICATED: errors.Unauthenticated,
 }
 # What gRPC or a proxy reports, with no error id, when a connection breaks under a call.
-_BROKEN = (_Code.UNAVAILABLE, _Code.DEADLINE_EXCEEDED, _Code.CANCELLED, _Code.INTERNAL)
+_BROKEN = (_Code.DEADLINE_EXCEEDED, _Code.CANCELLED, _Code.INTERNAL)
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,8 @@ class Call:
             except grpc.FutureCancelledError:
                 raise errors.Error("the call was cancelled") from None
             except grpc.RpcError as failure:
+                if error is None and isinstance(self._request, Messages):
+                    began = time.monotonic()  # A long upload must not have used up its retries.
                 # A retry that the deadline cuts short says less than the failure before it.
                 if error is None or failure.code() != _Code.DEADLINE_EXCEEDED:
                     error = _translate(failure)
@@ -139,6 +141,7 @@ def _translate(failure: Any) -> errors.Error:
         return errors.Busy(message)
     if code in _REFUSALS:
         return _REFUSALS[code](message)
-    if not error_id and (code in _BROKEN or details.startswith("Stream removed")):
+    broke = not error_id and (code in _BROKEN or details.startswith("Stream removed"))
+    if broke or code == _Code.UNAVAILABLE:
         return errors.Unavailable(message)
     return errors.Error(f"{code.name}: {message}")

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from ddpm_prep import arrays, dtypes, formulas
-from ddpm_prep.errors import InvalidInput
+from ddpm_prep.errors import InvalidInput, Unavailable
 from ddpm_prep.formulas import HostArray
 from ddpm_prep_server import logs
 from ddpm_prep_server.compute.job import ModelInputs, Tensors, concatenate
@@ -26,6 +26,8 @@ from ddpm_prep_server.models.spec import ModelSpec
 _OnDevice = dict[str, torch.Tensor]
 # What a model raises when it does not take its input.
 _MISFITS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+_OUT_OF_MEMORY = re.compile("OutOfMemory|out of memory|can't allocate memory|_ALLOC_FAILED")
+_OUR_FAULT = re.compile("CUDA error|cuDNN|CUBLAS|BackendCompilerFailed|InductorError")
 
 
 def choose(name: str) -> torch.device:
@@ -50,6 +52,7 @@ class Device:
         self._compute = self._backend.Stream()
         self._copy = [self._backend.Stream() for _ in range(self.lanes)]
         self._launching = threading.Lock()
+        self._lost = False
 
     def load(self, spec: ModelSpec) -> Denoiser:
         denoiser = Denoiser(spec, self._kind.device)
@@ -65,9 +68,11 @@ class Device:
             return self._run(self._copy[lane], denoiser, parts)
         except _MISFITS as error:
             cause = logs.summary(error)
-        self._recover()
-        if re.search("OutOfMemory|out of memory|can't allocate memory|_ALLOC_FAILED", cause):
+        self._recover(cause)
+        if _OUT_OF_MEMORY.search(cause):
             raise MemoryError
+        if _OUR_FAULT.search(cause):
+            raise RuntimeError(cause)
         raise InvalidInput(f"model {denoiser.info.name!r} failed on this batch: {cause}")
 
     def _warm_up(self, denoiser: Denoiser, compiled: bool) -> None:
@@ -90,6 +95,7 @@ class Device:
     def _run(self, copy: torch.Stream, denoiser: Denoiser, parts: list[ModelInputs]) -> Tensors:
         # Every tensor stays referenced until the last wait, so no stream outlives its memory.
         backend, compute = self._backend, self._compute
+        backend.set_device(self._kind.device)  # It is per thread, and a lane would start on GPU 0.
         uploaded, computed, downloaded = (backend.Event() for _ in range(3))
         with backend.stream(copy):
             tensors = self._upload([part.tensors for part in parts])
@@ -124,14 +130,18 @@ class Device:
     def _upload(self, parts: list[Mapping[str, HostArray]]) -> _OnDevice:
         return {name: self._kind.from_host(array) for name, array in concatenate(parts).items()}
 
-    def _recover(self) -> None:
+    def _recover(self, cause: str) -> None:
         """Let the failed pass drain. A CUDA fault outlasts that, and only a restart clears it."""
         try:
             for stream in self._compute, *self._copy:
                 drained = self._backend.Event()
                 drained.record(stream)
                 drained.synchronize()
-        except RuntimeError as error:
-            logs.log(logging.CRITICAL, "device lost", cause=logs.summary(error))
-            signal.raise_signal(signal.SIGTERM)
-            raise
+        except RuntimeError:
+            first, self._lost = not self._lost, True
+            if first:
+                logs.log(logging.CRITICAL, "device lost", cause=cause)
+                signal.raise_signal(signal.SIGTERM)
+            if first and "device-side assert" in cause:
+                raise  # The input did this, so a retry would end the next replica too.
+            raise Unavailable("the server has lost its device, and is stopping") from None

@@ -22,6 +22,7 @@ _CODES: dict[type[Exception], grpc.StatusCode] = {
     errors.Busy: _Code.RESOURCE_EXHAUSTED,
     errors.UnknownImageSet: _Code.NOT_FOUND,
     errors.Unauthenticated: _Code.UNAUTHENTICATED,
+    errors.Unavailable: _Code.UNAVAILABLE,
     Cancelled: _Code.CANCELLED,
 }
 _MAX_DETAILS = 600  # characters; gRPC drops a status whose escaped text passes 8 KiB
