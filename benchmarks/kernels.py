@@ -1,5 +1,7 @@
 """The server's compute alone, against torch and against a memory copy."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -46,19 +48,22 @@ def rows():
     torch.set_num_threads(1)
     native.CORES = 1
     yield row(
-        "noise, L, one core", "torch.randn", lambda: philox.normals(0, 0, L), lambda: torch.randn(L)
+        "noise, L, one core",
+        "torch.randn",
+        lambda: philox.fill(np.empty(L, FLOAT32), 0, 0),
+        lambda: torch.randn(L),
     )
-    # Far larger than any cache. The kernel moves three arrays and a copy two.
-    images, noise, out = normal(3, *SHAPES["XL"]).reshape(3, -1)
-    scales = [scale.ravel() for scale in formulas.scales(np.full(32, 0.5), FLOAT32)]
     kernel = kernels.FUSED[formulas.add_noise]
-    yield row(
-        "the noising kernel, XL, one core, by bytes moved",
-        "memory copy",
-        lambda: kernel(0, out.size, images, noise, *scales, out),
-        lambda: np.copyto(out, images),
-        bytes_ratio=3 / 2,
-    )
+    for label, shape in ("one piece of L", (2, *L[1:])), ("all of XL", SHAPES["XL"]):
+        images, noise, out = normal(3, *shape).reshape(3, -1)
+        scales = [scale.ravel() for scale in formulas.scales(np.full(shape[0], 0.5), FLOAT32)]
+        yield row(
+            f"the noising kernel, {label}, one core, by bytes moved",
+            "memory copy",
+            partial(kernel, 0, out.size, images, noise, *scales, out),
+            partial(np.copyto, out, images),
+            bytes_ratio=3 / 2,  # The kernel moves three arrays and a copy two.
+        )
 
 
 if __name__ == "__main__":

@@ -182,3 +182,16 @@ def test_thread_count_changes_no_bit(client, one_thread, seed, side):
     many, one = client.prepare(images, **call), one_thread.prepare(images, **call)
     assert np.array_equal(many.x_t, one.x_t)
     assert np.array_equal(many.target, one.target)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
+@pytest.mark.parametrize("prediction_type", ["epsilon", "v_prediction", "sample"])
+@pytest.mark.parametrize("outputs", [["x_t", "noise"], ["target", "noise", "source_x0_hat"]])
+def test_large_replies_hold_what_small_ones_do(client, dtype, prediction_type, outputs):
+    images, source = pixels(16, 3, 37, 41), normal(16, 3, 37, 41)
+    settings = {"seed": 1, "outputs": outputs, "dtype": dtype}
+    settings["schedule"] = Schedule.linear(prediction_type=prediction_type)
+    whole = client.prepare(images, source=source, **settings)
+    for n in 0, 9, 15:
+        one = client.prepare(images[n : n + 1], source=source[n : n + 1], step=n, **settings)
+        assert all(getattr(one, o).tobytes() == getattr(whole, o)[n].tobytes() for o in outputs)

@@ -47,13 +47,18 @@ def serialize(message: Message, tensors: Mapping[str, HostArray]) -> bytes:
         if array.nbytes < framing.SMALL_BYTES:
             write_tensor(tensor, array)
         else:
-            _describe(tensor, array)
+            describe(tensor, array.shape, array.dtype)
             payloads[path] = array.ravel().view(np.uint8).data
     return framing.encode(message, payloads)
 
 
+def describe(tensor: tensor_pb2.Tensor, shape: tuple[int, ...], dtype: DType) -> None:
+    tensor.dtype = DTYPE_CODES[dtype]
+    tensor.shape.extend(shape)
+
+
 def write_tensor(tensor: tensor_pb2.Tensor, array: HostArray, as_values: bool = False) -> None:
-    _describe(tensor, array)
+    describe(tensor, array.shape, array.dtype)
     if as_values:
         tensor.values.extend(array.astype(np.float64).ravel().tolist())
     else:
@@ -97,11 +102,6 @@ def read_prediction_type(code: schedule_pb2.PredictionType.ValueType) -> Predict
 @lru_cache(maxsize=16)
 def schedule_message(schedule: Schedule) -> schedule_pb2.Schedule:
     return schedule_pb2.Schedule(betas=schedule.betas.tolist())
-
-
-def _describe(tensor: tensor_pb2.Tensor, array: HostArray) -> None:
-    tensor.dtype = DTYPE_CODES[array.dtype]
-    tensor.shape.extend(array.shape)
 
 
 def _from_values(name: str, values: HostArray, dtype: DType) -> HostArray:

@@ -15,6 +15,7 @@ from ddpm_prep.denoising import Denoising
 from ddpm_prep.errors import TooLarge, UnknownImageSet
 from ddpm_prep.formulas import Array, HostArray
 from ddpm_prep.image_set import ImageSet, upload_messages
+from ddpm_prep.info import Limits, read_info
 from ddpm_prep.ranks import Share
 from ddpm_prep.recycling import Recycler
 from ddpm_prep.v1 import prep_pb2
@@ -83,12 +84,19 @@ class Draws:
             call.cancel()
         return call.result()
 
+    def _limits(self) -> Limits:
+        reply = self._await(Call(self._connection, "GetInfo", b"").start())
+        return read_info(framing.decode(prep_pb2.GetInfoResponse, reply)[0]).limits
+
     def _calls(
         self, start: int, stop: int | None
     ) -> Iterator[tuple[tuple[int, slice, prep_pb2.DrawRequest], Call]]:
         plan, count = self._plan, self._shape[0]
         sample_bytes = math.prod(self._shape[1:]) * plan.form.result.itemsize * len(self._fetched)
-        size = pieces.piece_size(sample_bytes, plan.denoising.hosted)
+        if hosted := plan.denoising.hosted:
+            size = pieces.piece_size(sample_bytes, hosted)
+        else:
+            size = pieces.stream_piece_size(count, sample_bytes, self._limits)
         common = plan.denoising.request_fields(count, self._fetched, plan.form.result, True)
         for step in itertools.count(start) if stop is None else range(start, stop):
             for rows in pieces.cut(count, size):

@@ -7,7 +7,7 @@ bytes on the wire are ordinary protobuf.
 A tensor is addressed by its dotted field path, such as "batch.x_t".
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
@@ -17,6 +17,7 @@ from ddpm_prep.errors import InvalidInput
 from ddpm_prep.v1.tensor_pb2 import Tensor
 
 M = TypeVar("M", bound=Message)
+P = TypeVar("P", bound=Sized)
 Buffer: TypeAlias = bytes | memoryview
 Payloads: TypeAlias = dict[str, memoryview]
 
@@ -32,7 +33,7 @@ class _Unusual(Exception):
 
 def encode(message: Message, payloads: Mapping[str, memoryview]) -> bytes:
     """`message`, with each payload as the `data` of the tensor at its path. It is used up."""
-    return b"".join(_splice(message, payloads)) if payloads else message.SerializeToString()
+    return b"".join(splice(message, payloads)) if payloads else message.SerializeToString()
 
 
 def decode(message_type: type[M], raw: bytes) -> tuple[M, Payloads]:
@@ -49,18 +50,18 @@ def decode(message_type: type[M], raw: bytes) -> tuple[M, Payloads]:
         raise InvalidInput(f"the message is not a valid {message_type.__name__}") from None
 
 
-def _splice(message: Message, payloads: Mapping[str, memoryview]) -> list[Buffer]:
+def splice(message: Message, payloads: Mapping[str, P]) -> list[bytes | P]:
     """The parts of `message`, with each field once: protobuf.js does not merge repeated ones."""
     if isinstance(message, Tensor):
         return [message.SerializeToString(), _DATA_TAG, _varint(len(payloads[""])), payloads[""]]
-    by_field: dict[str, Payloads] = {}
+    by_field: dict[str, dict[str, P]] = {}
     for path, payload in payloads.items():
         name, _, below = path.partition(".")
         by_field.setdefault(name, {})[below] = payload
-    parts: list[Buffer] = []
+    parts: list[bytes | P] = []
     for name, inner in by_field.items():
         tag = message.DESCRIPTOR.fields_by_name[name].number << 3 | _DELIMITED
-        body = _splice(getattr(message, name), inner)
+        body = splice(getattr(message, name), inner)
         parts += _varint(tag), _varint(sum(map(len, body))), *body
         message.ClearField(name)
     return [message.SerializeToString(), *parts]

@@ -1,6 +1,6 @@
 """Cuts a batch into pieces for the wire, and joins the replies again."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from ddpm_prep.v1 import prep_pb2
 
 # Request and reply together. Smaller pieces pay more for calls, and larger ones for page faults.
 PIECE_BYTES = 5 << 20
+STREAM_PIECE_BYTES = 9 << 20
 _MAX_SAMPLES = 4096
 _SAMPLE_METADATA_BYTES = 64
 
@@ -21,6 +22,13 @@ def piece_size(sample_bytes: int, hosted: Hosted | None = None) -> int:
     if hosted:
         return min(largest_size(sample_bytes, hosted.limits), hosted.model.micro_batch)
     return max(1, min(PIECE_BYTES // (sample_bytes + _SAMPLE_METADATA_BYTES), _MAX_SAMPLES))
+
+
+def stream_piece_size(count: int, sample_bytes: int, limits: Callable[[], Limits]) -> int:
+    """A stream's calls overlap across steps, so it gains from larger pieces, limits permitting."""
+    if count <= piece_size(sample_bytes):
+        return count
+    return max(1, min(STREAM_PIECE_BYTES // sample_bytes, largest_size(sample_bytes, limits())))
 
 
 def largest_size(sample_bytes: int, limits: Limits) -> int:

@@ -11,6 +11,15 @@ from ddpm_prep.formulas import Formula, HostArray
 from ddpm_prep_server.compute import halves, native
 
 _FLOATS = (numba.float32, numba.float64)
+_NOISING = (formulas.add_noise, formulas.velocity)  # Their first operand may be pixels.
+_from_pixels = native.inlined(formulas.from_pixels)
+
+
+@native.inlined
+def _as_float(value: Any, out: Any) -> Any:
+    if isinstance(value, np.uint8):
+        return _from_pixels(value, out.dtype.type(formulas.PIXEL_SCALE), out.dtype.type(1))
+    return value
 
 
 def _fuse(formula: Formula) -> native.Kernel:
@@ -25,44 +34,38 @@ def _fuse(formula: Formula) -> native.Kernel:
             signal_scale, noise_scale = signal[sample], noise[sample]
             finite = True
             for i in range(len(out_row)):
-                value = formula(a_row[i], b_row[i], signal_scale, noise_scale)
+                value = formula(_as_float(a_row[i], out), b_row[i], signal_scale, noise_scale)
                 out_row[i] = value
                 finite &= value - value == 0
             if not finite:
                 return sample
         return -1
 
-    signatures = [(numba.intp, numba.intp, *[native.reads(f)] * 4, f[::1]) for f in _FLOATS]
-    return native.compiled(native.named_after(kernel, formula), *signatures)
+    signatures = [
+        (numba.intp, numba.intp, native.reads(first), *[native.reads(f)] * 3, native.writes(f))
+        for f in _FLOATS
+        for first in ((f, numba.uint8) if formula in _NOISING else (f,))
+    ]
+    return native.compiled(native.named_after(kernel, formula, _from_pixels), *signatures)
 
 
-_from_pixels = native.inlined(formulas.from_pixels)
-
-
-def _pixels(start: int, stop: int, pixels: Any, pixel_scale: Any, one: Any, out: Any) -> None:
+def _pixels(start: int, stop: int, pixels: Any, out: Any) -> None:
     pixels, out = pixels[start:stop], out[start:stop]
     for i in range(len(out)):
-        out[i] = _from_pixels(pixels[i], pixel_scale, one)
+        out[i] = _as_float(pixels[i], out)
 
 
 _PIXELS = native.compiled(
     native.named_after(_pixels, formulas.from_pixels),
-    *[(numba.intp, numba.intp, native.reads(numba.uint8), f, f, f[::1]) for f in _FLOATS],
+    *[(numba.intp, numba.intp, native.reads(numba.uint8), f[::1]) for f in _FLOATS],
 )
-FUSED = {
-    formula: _fuse(formula)
-    for formula in (formulas.add_noise, formulas.velocity, *formulas.RECONSTRUCT.values())
-}
+FUSED = {formula: _fuse(formula) for formula in (*_NOISING, *formulas.RECONSTRUCT.values())}
 
 
-def apply(
-    formula: Formula, a: HostArray, b: HostArray, signal: HostArray, noise: HostArray
-) -> tuple[HostArray, int | None]:
-    """The result and None, or an unfinished result and the first sample that is not finite."""
-    out = np.empty(a.shape, a.dtype)
-    flat = (array.ravel() for array in (a, b, signal, noise, out))
-    faults = native.run(FUSED[formula], out.size, *flat)
-    return out, next((sample for sample in faults if sample >= 0), None)
+def apply(formula: Formula, *arrays: HostArray) -> int | None:
+    """`arrays` are the operands, then the output. Returns the first sample that is not finite."""
+    faults = native.run(FUSED[formula], arrays[-1].size, *(array.ravel() for array in arrays))
+    return next((sample for sample in faults if sample >= 0), None)
 
 
 def widen_images(images: HostArray, working: DType) -> HostArray:
@@ -70,6 +73,5 @@ def widen_images(images: HostArray, working: DType) -> HostArray:
     if images.dtype != dtypes.UINT8:
         return halves.widen(images, working)
     out = np.empty(images.shape, working)
-    constants = working.type(formulas.PIXEL_SCALE), working.type(1)
-    native.run(_PIXELS, out.size, images.ravel(), *constants, out.ravel())
+    native.run(_PIXELS, out.size, images.ravel(), out.ravel())
     return out

@@ -41,15 +41,21 @@ def compiled(function: Kernel, *signatures: tuple[Any, ...]) -> Kernel:
     return kernel
 
 
-def named_after(kernel: Kernel, inner: Callable[..., Any]) -> Kernel:
+def named_after(kernel: Kernel, *inner: Callable[..., Any]) -> Kernel:
     """Numba's cache watches only the kernel's file. This makes it notice changes in `inner`."""
-    kernel.__qualname__ = f"{inner.__name__}_{zlib.crc32(inner.__code__.co_code):x}"
+    code = b"".join(function.__code__.co_code for function in inner)
+    kernel.__qualname__ = f"{inner[0].__name__}_{zlib.crc32(code):x}"
     return kernel
 
 
 def reads(element: Any) -> Any:
     """The type of a flat input, which may be a view at any offset of a received message."""
     return numba.types.Array(element, 1, "C", readonly=True, aligned=False)
+
+
+def writes(element: Any) -> Any:
+    """The type of a flat output, which may be at any offset of a reply."""
+    return numba.types.Array(element, 1, "C", aligned=False)
 
 
 def run(kernel: Kernel, size: int, *arguments: Any) -> list[Any]:

@@ -68,6 +68,12 @@ def _box_muller(radius_word: Any, angle_word: Any) -> tuple[Any, Any]:
     return radius * x, radius * y
 
 
+@native.inlined
+def _transform(radius_words: Any, angle_words: Any, pairs: int, out: Any) -> None:
+    for i in range(pairs):
+        out[2 * i], out[2 * i + 1] = _box_muller(radius_words[i], angle_words[i])
+
+
 def _normals(start: int, stop: int, key: Any, first_position: Any, size: int, out: Any) -> None:
     radii, angles = np.empty(_CHUNK, uint64), np.empty(_CHUNK, uint64)
     radius_words, angle_words = radii.view(uint32), angles.view(uint32)
@@ -83,11 +89,10 @@ def _normals(start: int, stop: int, key: Any, first_position: Any, size: int, ou
                 uint64(first_block + i), position & _LOW, position >> _HALF, uint64(0), key
             )
             radii[i], angles[i] = w0 | w2 << _HALF, w1 | w3 << _HALF
-        whole = count == 4 * blocks
-        target = out[start:] if whole else spare
-        for i in range(2 * blocks):
-            target[2 * i], target[2 * i + 1] = _box_muller(radius_words[i], angle_words[i])
-        if not whole:
+        if count == 4 * blocks:
+            _transform(radius_words, angle_words, 2 * blocks, out[start:])
+        else:
+            _transform(radius_words, angle_words, 2 * blocks, spare)
             for i in range(count):
                 out[start + i] = spare[skip + i]
         start += count
@@ -99,15 +104,15 @@ def _words(key: Any, index: Any, position: Any, purpose: Any, out: Any) -> None:
 
 
 _u64, _intp = numba.uint64, numba.intp
-_NORMALS = native.compiled(_normals, (_intp, _intp, _u64, _u64, _intp, numba.float32[::1]))
+_NORMALS = native.compiled(
+    _normals, (_intp, _intp, _u64, _u64, _intp, native.writes(numba.float32))
+)
 _WORDS = native.compiled(_words, (_u64, _u64[::1], _u64[::1], _u64, _u64[:, ::1]))
 
 
-def normals(key: int, first_position: int, shape: tuple[int, ...]) -> HostArray:
-    """float32 noise for the samples from `first_position` on. Its purpose word is 0."""
-    out = np.empty(shape, float32)
+def fill(out: HostArray, key: int, first_position: int) -> None:
+    """Write float32 noise for the samples from `first_position` on. Its purpose word is 0."""
     native.run(_NORMALS, out.size, uint64(key), uint64(first_position), out[0].size, out.ravel())
-    return out
 
 
 def words(key: int, index: Any, position: Any, purpose: int) -> HostArray:

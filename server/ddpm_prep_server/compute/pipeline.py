@@ -9,25 +9,32 @@ from ddpm_prep_server.compute import halves, kernels, philox
 from ddpm_prep_server.compute.job import Job, ModelInputs, RunModel, Tensors
 
 
-def run(job: Job) -> Tensors:
-    """The tensors that the job asks for, all finite and in its result dtype."""
-    return _Pipeline(job).outputs()
+def run(job: Job, into: Tensors | None = None) -> Tensors:
+    """The tensors that the job asks for, all finite and in its result dtype. It fills `into`."""
+    tensors = _Pipeline(job, into or {}).outputs()
+    for name, place in (into or {}).items():
+        if tensors[name] is not place:
+            place[...] = tensors[name]
+    return tensors
 
 
 class _Pipeline:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, into: Tensors) -> None:
         self._job = job
         self._layout = layout = job.layout
+        self._into = into if layout.result == layout.working else {}
         self._scales = formulas.scales(job.levels.alpha_bar_t, layout.working)
         self._narrowed: Tensors = {}
-        self._wide = {  # every tensor so far, in the working dtype
-            name: (kernels.widen_images if name == "images" else halves.widen)(
-                array, layout.working
-            )
+        self._wide = {  # every tensor so far, in the working dtype; the kernels take pixels too
+            name: array
+            if name == "images" and array.dtype == dtypes.UINT8
+            else halves.widen(array, layout.working)
             for name, array in job.inputs.items()
         }
         if job.seed:
-            noise = philox.normals(job.seed.key, job.seed.first_position, layout.shape)
+            is_target = job.levels.prediction_type == "epsilon" and "target" in self._into
+            noise = self._empty("target" if is_target else "noise", dtypes.FLOAT32)
+            philox.fill(noise, job.seed.key, job.seed.first_position)
             self._wide["noise"] = dtypes.cast(noise, layout.working)
 
     def outputs(self) -> Tensors:
@@ -39,10 +46,11 @@ class _Pipeline:
             if layout.result != layout.working:  # Reconstruct from the x_t that the caller sees.
                 wide["x_t"] = halves.widen(self._narrow("x_t"), layout.working)
 
-        if "target" in layout.outputs and prediction_type in formulas.TARGET_INPUT:
-            wide["target"] = wide[formulas.TARGET_INPUT[prediction_type]]
-        elif "target" in layout.outputs:
-            self._apply("target", formulas.velocity, "images", "noise")
+        if "target" in layout.outputs:
+            if name := formulas.TARGET_INPUT.get(prediction_type):
+                wide["target"] = kernels.widen_images(wide[name], layout.working)
+            else:
+                self._apply("target", formulas.velocity, "images", "noise")
 
         for branch in "source", "adapted":
             name, prediction = f"{branch}_x0_hat", f"{branch}_prediction"
@@ -52,9 +60,15 @@ class _Pipeline:
                 self._check_inputs(prediction)
         return {name: self._narrow(name) for name in layout.outputs}
 
+    def _empty(self, name: str, dtype: dtypes.DType) -> HostArray:
+        place = self._into.get(name)
+        fits = place is not None and place.dtype == dtype
+        return self._into[name] if fits else np.empty(self._layout.shape, dtype)
+
     def _apply(self, name: str, formula: Formula, *operands: str) -> None:
         a, b = (self._wide[operand] for operand in operands)
-        self._wide[name], sample = kernels.apply(formula, a, b, *self._scales)
+        self._wide[name] = out = self._empty(name, self._layout.working)
+        sample = kernels.apply(formula, a, b, *self._scales, out)
         if sample is not None:
             # A bad input always spoils the result, so inputs are only searched after a failure.
             self._check_inputs(*operands)
@@ -70,7 +84,8 @@ class _Pipeline:
             "noise_scale": self._scales[1],
         }
         if "images" in wide:
-            tensors |= {"x0": wide["images"], "noise": wide["noise"]}
+            x0 = kernels.widen_images(wide["images"], self._layout.working)
+            tensors |= {"x0": x0, "noise": wide["noise"]}
         else:
             tensors["x_t"] = wide["x_t"]
         wide |= model(ModelInputs(tensors, job.conditions, self._layout.result))

@@ -19,7 +19,7 @@ from ddpm_prep_server.compute import pipeline, sampling
 from ddpm_prep_server.compute.job import Job, Layout, RunModel, Seed
 from ddpm_prep_server.models.host import ModelHost
 from ddpm_prep_server.models.turns import Caller
-from ddpm_prep_server.transport import fields
+from ddpm_prep_server.transport import fields, replies
 from ddpm_prep_server.transport.gate import Incoming
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _PREDICTIONS = ("source_prediction", "adapted_prediction")
 _REPLY_BYTES_PER_SAMPLE, _REPLY_OVERHEAD = 40, 512
+_IN_PLACE_BYTES = 64 << 10  # Copying a smaller tensor is quicker than laying the reply out.
 
 
 @dataclass(frozen=True)
@@ -209,7 +210,6 @@ class Jobs:
         return self.models.bind(denoiser, _caller(call, request), cache_keys)
 
     def _answer(self, job: Job, request: Any, response: Any) -> bytes:
-        tensors = pipeline.run(job)
         batch: prep_pb2.Batch = response.batch
         signal_scale, noise_scale = formulas.scales(job.levels.alpha_bar_t, np.float64)
         batch.alpha_bar_t.extend(job.levels.alpha_bar_t.tolist())
@@ -221,11 +221,14 @@ class Jobs:
         if job.model:
             info = self.models.get(request.model.name).info
             batch.model_fingerprint, batch.model_precision = info.fingerprint, info.precision
-        if not request.reply.as_values:
-            return codec.serialize(response, {f"batch.{k}": v for k, v in tensors.items()})
-        for name, array in tensors.items():
-            codec.write_tensor(getattr(batch, name), array, as_values=True)
-        return codec.serialize(response, {})
+        as_values = request.reply.as_values
+        if as_values or job.layout.elements * job.layout.result.itemsize < _IN_PLACE_BYTES:
+            for name, array in pipeline.run(job).items():
+                codec.write_tensor(getattr(batch, name), array, as_values)
+            return codec.serialize(response, {})
+        reply, tensors = replies.lay_out(response, job.layout)
+        pipeline.run(job, tensors)
+        return reply
 
 
 def _caller(call: Incoming, request: Any) -> Caller:
