@@ -94,9 +94,9 @@ class Draws:
         plan, count = self._plan, self._shape[0]
         sample_bytes = math.prod(self._shape[1:]) * plan.form.result.itemsize * len(self._fetched)
         if hosted := plan.denoising.hosted:
-            size = pieces.piece_size(sample_bytes, hosted)
+            size = pieces.for_model(sample_bytes, hosted)
         else:
-            size = pieces.stream_piece_size(count, sample_bytes, self._limits)
+            size = pieces.for_stream(count, sample_bytes, self._limits)
         common = plan.denoising.request_fields(count, self._fetched, plan.form.result, True)
         for step in itertools.count(start) if stop is None else range(start, stop):
             for rows in pieces.cut(count, size):

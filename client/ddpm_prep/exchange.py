@@ -147,7 +147,11 @@ def _fetch(
     conditions = conditions if denoising.hosted else {}
     travelling = [*inputs.values(), *conditions.values(), *assembly.tensors.values()]
     count = len(assembly.timesteps)
-    size = pieces.piece_size(math.ceil(sum(a.nbytes for a in travelling) / count), denoising.hosted)
+    sample_bytes = math.ceil(sum(array.nbytes for array in travelling) / count)
+    if hosted := denoising.hosted:
+        size = pieces.for_model(sample_bytes, hosted)
+    else:
+        size = pieces.for_batch(count, sample_bytes)
     by_timestep = known is None or known.timesteps is not None
     common = denoising.request_fields(count, assembly.tensors, form.result, by_timestep)
 

@@ -17,18 +17,27 @@ _MAX_SAMPLES = 4096
 _SAMPLE_METADATA_BYTES = 64
 
 
-def piece_size(sample_bytes: int, hosted: Hosted | None = None) -> int:
-    """Samples in a piece. For a hosted model that is one forward pass, if a message holds it."""
-    if hosted:
-        return min(largest_size(sample_bytes, hosted.limits), hosted.model.micro_batch)
+def piece_size(sample_bytes: int) -> int:
+    """Samples in a piece that every server has room for."""
     return max(1, min(PIECE_BYTES // (sample_bytes + _SAMPLE_METADATA_BYTES), _MAX_SAMPLES))
 
 
-def stream_piece_size(count: int, sample_bytes: int, limits: Callable[[], Limits]) -> int:
+def for_batch(count: int, sample_bytes: int) -> int:
+    """A batch that nearly fills one piece is quicker as two, which overlap."""
+    size = piece_size(sample_bytes)
+    return (count + 1) // 2 if size // 2 < count <= size else size
+
+
+def for_stream(count: int, sample_bytes: int, limits: Callable[[], Limits]) -> int:
     """A stream's calls overlap across steps, so it gains from larger pieces, limits permitting."""
     if count <= piece_size(sample_bytes):
         return count
     return max(1, min(STREAM_PIECE_BYTES // sample_bytes, largest_size(sample_bytes, limits())))
+
+
+def for_model(sample_bytes: int, hosted: Hosted) -> int:
+    """One forward pass, if a message holds it."""
+    return min(largest_size(sample_bytes, hosted.limits), hosted.model.micro_batch)
 
 
 def largest_size(sample_bytes: int, limits: Limits) -> int:
