@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ddpm_prep import arrays, dtypes, framing, levels, rules, transport
+from ddpm_prep import arrays, dtypes, levels, rules, transport
 from ddpm_prep import outputs as output_names
 from ddpm_prep.audit import remote
 from ddpm_prep.audit.report import Report
@@ -24,7 +24,6 @@ from ddpm_prep.info import Info, read_info
 from ddpm_prep.ranks import find_share
 from ddpm_prep.schedule import Schedule
 from ddpm_prep.stream import BatchStream
-from ddpm_prep.v1 import prep_pb2
 
 DEFAULT_TIMEOUT_S = 120.0
 _MAX_SEED = 2**64 - 1
@@ -273,8 +272,7 @@ class Client:
 
     def info(self) -> Info:
         """The server's version, device, hosted models and limits."""
-        reply = Call(self._connection, "GetInfo", b"").result()
-        return read_info(framing.decode(prep_pb2.GetInfoResponse, reply)[0])
+        return read_info(Call(self._connection, "GetInfo", b"").result())
 
     def close(self) -> None:
         """Close this client's streams and its connection."""

@@ -85,8 +85,7 @@ class Draws:
         return call.result()
 
     def _limits(self) -> Limits:
-        reply = self._await(Call(self._connection, "GetInfo", b"").start())
-        return read_info(framing.decode(prep_pb2.GetInfoResponse, reply)[0]).limits
+        return read_info(self._await(Call(self._connection, "GetInfo", b"").start())).limits
 
     def _calls(
         self, start: int, stop: int | None

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ddpm_prep import codec, curves
+from ddpm_prep import codec, curves, framing
 from ddpm_prep.errors import ModelMismatch
 from ddpm_prep.schedule import Schedule
 from ddpm_prep.v1 import prep_pb2
@@ -67,7 +67,8 @@ class Info:
     limits: Limits
 
 
-def read_info(message: prep_pb2.GetInfoResponse) -> Info:
+def read_info(reply: bytes) -> Info:
+    message, _ = framing.decode(prep_pb2.GetInfoResponse, reply)
     models = {
         model.name: ModelInfo(
             name=model.name,

@@ -32,8 +32,9 @@ class _Pipeline:
             for name, array in job.inputs.items()
         }
         if job.seed:
-            is_target = job.levels.prediction_type == "epsilon" and "target" in self._into
-            noise = self._empty("target" if is_target else "noise", dtypes.FLOAT32)
+            is_target = formulas.TARGET_INPUT.get(job.levels.prediction_type) == "noise"
+            name = "target" if is_target and "target" in self._into else "noise"
+            noise = self._empty(name, dtypes.FLOAT32)
             philox.fill(noise, job.seed.key, job.seed.first_position)
             self._wide["noise"] = dtypes.cast(noise, layout.working)
 
@@ -61,9 +62,10 @@ class _Pipeline:
         return {name: self._narrow(name) for name in layout.outputs}
 
     def _empty(self, name: str, dtype: dtypes.DType) -> HostArray:
-        place = self._into.get(name)
-        fits = place is not None and place.dtype == dtype
-        return self._into[name] if fits else np.empty(self._layout.shape, dtype)
+        """The tensor's place in `into` if that has this type, and otherwise a new array."""
+        if name in self._into and self._into[name].dtype == dtype:
+            return self._into[name]
+        return np.empty(self._layout.shape, dtype)
 
     def _apply(self, name: str, formula: Formula, *operands: str) -> None:
         a, b = (self._wide[operand] for operand in operands)
