@@ -216,9 +216,9 @@ def test_findings_from_pieces_are_joined_and_counted_in_the_whole_batch():
     step["adapted_x0_hat"] = wrong["adapted_x0_hat"]
     step["source_x0_hat"][[2, 22]] += np.reshape([1, 3], (2, 1, 1, 1))
     step["noise"][23] = step["target"][23] = step["noise"][0]
-    with Server("--max-message-bytes", 8 << 20) as server, server.client() as client:
+    with Server("--max-bytes-in-flight", 64 << 20) as server, server.client() as client:
         report = client.audit(**step)
-        assert server.metric("calls_total", method="Audit") > 4
+        assert server.metric("calls_total", method="Audit") > 8
     assert named(report) == {
         ("wrong_axis", "adapted_x0_hat"): list(range(24)),
         ("mismatch", "source_x0_hat"): [2, 22],

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch
 
-from ddpm_prep import InvalidInput, Schedule
+from ddpm_prep import InvalidInput, Schedule, load_images
 from ddpm_prep.v1 import prep_pb2
 from tests.harness import array, normal, tensor
 
@@ -173,3 +173,10 @@ def test_bad_message_is_named_and_the_next_call_works(stub, change, message):
         stub.Prepare(prep_pb2.PrepareRequest(**good | change))
     assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
     assert np.array_equal(array(stub.Prepare(prep_pb2.PrepareRequest(**good)).batch.x_t), X)
+
+
+def test_a_token_in_bytes_and_a_list_of_paths_are_refused_by_name(server):
+    with pytest.raises(InvalidInput, match="the token is a bytes"):
+        server.client(token=b"secret")
+    with pytest.raises(InvalidInput, match=r"path is \['a.png'\]"):
+        load_images(["a.png"])

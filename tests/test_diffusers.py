@@ -144,3 +144,8 @@ def test_a_patched_scheduler_is_read_as_patched():
 def test_a_config_without_betas_is_refused(scheduler):
     with pytest.raises(InvalidInput, match="no betas"):
         Schedule.from_diffusers(scheduler)
+
+
+def test_a_pipeline_gives_its_schedulers_schedule():
+    scheduler = diffusers.DDPMScheduler(beta_schedule="squaredcos_cap_v2")
+    assert Schedule.from_diffusers(diffusers.DDPMPipeline(None, scheduler)) == Schedule.cosine()
