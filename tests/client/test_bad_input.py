@@ -25,7 +25,7 @@ def cases(*rows):
 
 
 @cases(
-    ({"alpha_bar_t": 0}, r"alpha_bar_t is 0.0 .*epsilon"),
+    ({"alpha_bar_t": 0}, r"alpha_bar_t is 0 for sample 0.*epsilon"),
     ({"alpha_bar_t": -0.1}, "alpha_bar_t is -0.1 .*from 0 to 1"),
     ({"alpha_bar_t": [1, 1.0001, 1]}, "alpha_bar_t is 1.0001 for sample 1"),
     ({"alpha_bar_t": np.nan}, "alpha_bar_t is nan"),
@@ -90,6 +90,21 @@ def test_bad_argument_is_named_and_the_next_call_works(client, change, message):
         client.prepare(arguments.pop("images"), **arguments)
     assert isinstance(caught.value, ValueError)
     assert np.array_equal(client.prepare(X, noise=X, alpha_bar_t=1).x_t, X)
+
+
+@pytest.mark.parametrize("count", [3, 500])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *[("alpha_bar_t", value) for value in (np.nan, -0.5, 1.5, 0.0)],
+        *[("timesteps", value) for value in (np.nan, np.inf, -1.0, 1000.0, 2.5)],
+    ],
+)
+def test_a_bad_level_is_found_among_few_or_many(client, count, name, value):
+    levels = np.ones(count)
+    levels[-2] = value
+    with pytest.raises(InvalidInput, match=f"{name} is {value} for sample {count - 2};"):
+        client.prepare(normal(count, 1, 1, 1), seed=0, schedule=Schedule.linear(), **{name: levels})
 
 
 def test_a_fault_in_a_late_piece_is_numbered_within_the_batch(client):

@@ -1,3 +1,4 @@
+import grpc
 import numpy as np
 import pytest
 import torch
@@ -6,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from ddpm_prep import InvalidInput, Schedule
-from ddpm_prep.v1 import prep_pb2, schedule_pb2
+from ddpm_prep.v1 import prep_pb2, prep_pb2_grpc, schedule_pb2
 from ddpm_prep_server.compute import native
 from tests.support.harness import Server, array, normal, pixels, tensor
 
@@ -168,6 +169,46 @@ def test_piece_size_changes_no_bit(client, stub, seed, size, side):
         assert list(piece.timesteps) == whole.timesteps[rows].tolist()
         for name in "x_t", "target", "source_x0_hat":
             assert np.array_equal(array(getattr(piece, name)), getattr(whole, name)[rows])
+
+
+@pytest.mark.parametrize("dtype", [None, "bfloat16"])
+def test_a_large_sample_crosses_the_wire_in_bands_with_the_same_bits(server, dtype):
+    images, noise = pixels(2, 3, 701, 500), normal(2, 3, 701, 500)
+    call = {"noise": noise, "timesteps": [3, 900], "schedule": LINEAR, "dtype": dtype}
+    call["source"] = normal(2, 6, 701, 500, seed=1)
+    request = prep_pb2.PrepareRequest(
+        images=tensor(images),
+        noise=tensor(noise),
+        source_prediction=tensor(call["source"]),
+        timesteps=[3, 900],
+        schedule={"preset": "PRESET_LINEAR"},
+        reply={"dtype": dtype and "D_TYPE_BFLOAT16"},
+    )
+    with grpc.insecure_channel(server.address, [("grpc.max_receive_message_length", -1)]) as roomy:
+        whole = prep_pb2_grpc.PrepServiceStub(roomy).Prepare(request).batch
+    with server.client(shared_memory=False) as client:
+        before = server.metric("calls_total", method="Prepare")
+        batch = client.prepare(images, **call)
+        assert server.metric("calls_total", method="Prepare") - before > len(images)
+        noise[1, 2, 700, 499] = np.inf
+        with pytest.raises(InvalidInput, match="noise has inf in sample 1"):
+            client.prepare(images, **call)
+    assert batch.x_t.tobytes() == whole.x_t.data
+    assert batch.source_x0_hat.tobytes() == whole.source_x0_hat.data
+    assert np.array_equal(batch.source_prediction, call["source"][:, :3])
+
+
+@pytest.mark.parametrize("count", [3, 500])
+def test_the_scales_come_back_unless_they_are_omitted(stub, count):
+    alpha_bar_t = np.linspace(0.1, 1, count)
+    call = {"images": tensor(normal(count, 1, 1, 1)), "seed": 0, "alpha_bar_t": alpha_bar_t}
+    full = stub.Prepare(prep_pb2.PrepareRequest(**call)).batch
+    assert full.alpha_bar_t == alpha_bar_t.tolist()
+    assert full.signal_scale == np.sqrt(alpha_bar_t).tolist()
+    assert full.noise_scale == np.sqrt(1 - alpha_bar_t).tolist()
+    for name in "alpha_bar_t", "signal_scale", "noise_scale":
+        full.ClearField(name)
+    assert stub.Prepare(prep_pb2.PrepareRequest(**call, reply={"omit_scales": True})).batch == full
 
 
 @pytest.fixture(scope="module")

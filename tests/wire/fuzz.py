@@ -40,7 +40,7 @@ def framing_target():
     def parse_as(message_type):
         return lambda raw: assert_parses_as_stock(message_type, raw)
 
-    reply = codec.serialize(prep_pb2.PrepareResponse(), {"batch.x_t": normal(1, 1, 2, 2)})
+    reply = codec.serialize(prep_pb2.PrepareResponse(), {"x_t": normal(1, 1, 2, 2)}, "batch")
     types = [*map(type, REQUESTS.values()), prep_pb2.PrepareResponse]
     return list(zip(map(parse_as, types), [*SERIALIZED, reply], strict=True))
 

@@ -17,7 +17,7 @@ from ddpm_prep.v1 import prep_pb2
 from tests.support.harness import array, normal, run_cli, tensor
 from tests.support.messages import valid_requests
 
-SMALL, LARGE = valid_requests(), valid_requests(side=64)  # Only large ones are parsed in place.
+SMALL, LARGE = valid_requests(), valid_requests(side=150)  # Only large ones are parsed in place.
 REFUSALS = {"INVALID_ARGUMENT", "NOT_FOUND", "RESOURCE_EXHAUSTED"}
 
 
@@ -125,15 +125,15 @@ def assert_parses_as_stock(message_type, raw):
 @settings(max_examples=300)
 @given(data=st.data())
 def test_parsing_in_place_agrees_with_the_stock_parser(method, data):
-    raw = LARGE[method].SerializeToString() + LARGE[method].SerializeToString() * data.draw(
-        st.booleans()
-    )
-    assert_parses_as_stock(type(LARGE[method]), data.draw(damaged(raw)))
+    raw = SMALL[method].SerializeToString() * data.draw(st.integers(1, 2))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(framing, "SMALL_BYTES", 0)
+        assert_parses_as_stock(type(SMALL[method]), data.draw(damaged(raw)))
 
 
 def test_large_tensors_are_parsed_in_place_and_written_as_stock():
-    images = normal(2, 3, 64, 64)
-    raw = codec.serialize(prep_pb2.UploadPiecesRequest(image_count=2), {"piece.images": images})
+    images = normal(2, 3, 128, 128)
+    raw = codec.serialize(prep_pb2.UploadPiecesRequest(image_count=2), {"images": images}, "piece")
     assert prep_pb2.UploadPiecesRequest.FromString(raw).piece.images == tensor(images)
     assert framing.decode(prep_pb2.UploadPiecesRequest, raw)[1]["piece.images"].obj is raw
 

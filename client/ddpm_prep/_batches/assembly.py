@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Set
+from collections.abc import Mapping, Sequence, Set, Sized
 from functools import partial
 from typing import Any
 
@@ -15,25 +15,27 @@ from ddpm_prep._batches.order import Order
 from ddpm_prep._core import layout
 from ddpm_prep._core.arrays import NUMPY
 from ddpm_prep._core.formulas import HostArray
-from ddpm_prep._transport import routes
+from ddpm_prep._transport import recycling, routes
 from ddpm_prep._transport.calls import Caller
+from ddpm_prep._transport.cargo import Cargo, cargo_of
 from ddpm_prep._transport.connection import Connection
 from ddpm_prep._transport.window import Work, run_all
+from ddpm_prep._wire import codec
 from ddpm_prep._wire.info import check_same_model
 from ddpm_prep.errors import Error, UnknownImageSet
 from ddpm_prep.v1 import prep_pb2
 
 _sequence = itertools.count(1)  # Pieces are made in the order in which they are needed.
+_ALL = slice(None)
 _BLOCK_ELEMENTS = 1 << 16  # derived at a time, so that NumPy's temporaries stay in the cache
 
 
 def fetch_now(connection: Connection, order: Order, caller_id: str) -> Batch:
     assembly = Assembly(connection, order, caller_id, streamed=False)
-    works = assembly.pieces()
-    if len(works) == 1:  # This spares a thread.
-        works[0](Caller(connection))
+    if assembly.is_one_piece:  # This spares a thread.
+        assembly.fetch(slice(0, order.layout.shape[0]), None, next(_sequence), Caller(connection))
     else:
-        run_all(connection, works)
+        run_all(connection, assembly.pieces())
     return assembly.finish()
 
 
@@ -44,66 +46,75 @@ class Assembly:
         self, connection: Connection, order: Order, caller_id: str, *, streamed: bool = True
     ) -> None:
         self._connection, self._order, self._caller_id = connection, order, caller_id
-        self._count = order.layout.shape[0]
-        self._sent = sum(array.nbytes for array in order.inputs.values()) // self._count
+        self._count = count = order.layout.shape[0]
         self._outputs = order.remote
-        sample_bytes = self._sent + self._received()
-        self._shared = (
-            connection.shares_memory and sample_bytes * self._count >= routes.MIN_SHARED_BYTES
-        )
         self._derived: Set[str] = frozenset()
-        if streamed and not self._shared:
+        self._forms = layout.forms(order.inputs)
+        self._cargo = cargo_of(self._forms, order.layout, self._outputs, count)
+        shared = routes.would_share(connection, self._cargo)
+        if streamed and not shared:
             self._outputs, self._derived = deriving.split(order)
-        self._fetched = Fetched(self._count)
+            self._cargo = cargo_of(self._forms, order.layout, self._outputs, count)
+        self._piece_size = self._choose_piece_size(shared)
+        self._bands: Sequence[slice | None] = (None,) if shared else self._choose_bands()
+        self.is_one_piece = self._piece_size >= count and len(self._bands) == 1
+        self._fetched = Fetched(order)
 
     def pieces(self) -> list[Work]:
-        rows = layout.cut(self._count, self._piece_size())
-        return [partial(self._fetch, part, next(_sequence)) for part in rows]
+        return [
+            partial(self.fetch, rows, band, next(_sequence))
+            for rows in layout.cut(self._count, self._piece_size)
+            for band in self._bands
+        ]
 
     def finish(self) -> Batch:
         return finish(self._order, self._fetched, self._derived)
 
-    def _received(self) -> int:
-        chosen = self._order.layout
-        return chosen.result.itemsize * sum(
-            math.prod(chosen.shape_of(n)[1:]) for n in self._outputs
-        )
-
-    def _piece_size(self) -> int:
+    def _choose_piece_size(self, shared: bool) -> int:
         order, limits = self._order, self._connection.limits
-        sent, received = self._sent, self._received()
+        sent = self._cargo.input_bytes // self._count
+        received = self._cargo.nbytes // self._count - sent
         if model := order.denoising.model:
             conditions = order.for_source.nbytes // self._count + model.embedding_bytes
             pixels = 4 * math.prod(order.layout.pixel_shape or (0,))
             return pieces.for_model(sent + received + conditions + pixels, model, limits)
-        if self._shared:
+        if shared:
             arrays = 2 * (len(order.inputs) + len(self._outputs) + 1)
             working = arrays * order.layout.elements * order.layout.working.itemsize // self._count
             return pieces.for_memory(self._count, sent, received, working, limits)
-        return pieces.safe_size(sent + received)
+        return pieces.safe_size(sent + received, limits.max_piece_samples)
 
-    def _fetch(self, rows: slice, sequence: int, caller: Caller) -> None:
+    def _choose_bands(self) -> Sequence[slice | None]:
+        """Where each element stands alone, a large sample is cut across its height too."""
+        order, height = self._order, self._order.layout.shape[2]
+        if self._piece_size > 1 or order.seed or order.denoising.model or self._derived:
+            return (None,)
+        size = pieces.safe_height(self._cargo.nbytes // self._count, height)
+        return list(layout.cut(height, size))
+
+    def fetch(self, rows: slice, band: slice | None, sequence: int, caller: Caller) -> None:
         order, fetched = self._order, self._fetched
-        inputs = {name: array[rows] for name, array in order.inputs.items()}
-        reply = routes.Reply(prep_pb2.Batch(), {})
-        if self._outputs:
-            reply = self._exchange(caller, rows, inputs, sequence)
-        for name, array in reply.tensors.items():
-            if reply.is_own and len(array) == self._count:
-                fetched.tensors[name] = array
-            else:
-                self._place(name, array, rows)
-        for name in inputs.keys() - reply.tensors.keys():
-            self._place(name, inputs[name], rows)  # The batch keeps what was sent.
+        inputs, cargo, part = order.inputs, self._cargo, (rows, _ALL, band or _ALL)
+        if not self.is_one_piece:
+            inputs = {name: array[part] for name, array in inputs.items()}
+            sizes = rows.stop - rows.start, band and band.stop - band.start
+            cargo = cargo_of(self._forms, order.layout, self._outputs, *sizes)
+        reply = self._exchange(caller, rows, inputs, cargo, sequence)
+        tensors = {**inputs, **reply.tensors}  # The batch keeps what was sent, too.
+        if reply.is_own and self.is_one_piece:
+            fetched.tensors = tensors
+        elif self.is_one_piece and cargo.nbytes < recycling.LEAST_BYTES:
+            fetched.tensors = {name: array.copy() for name, array in tensors.items()}
+        else:
+            for name, array in tensors.items():
+                self._place(name, array, part)
 
         batch = reply.batch
         if not order.levels:
-            _fill(
-                "timesteps", fetched.timesteps[rows], batch.timesteps[:] or batch.flow_timesteps[:]
-            )
+            _fill("timesteps", fetched.timesteps[rows], batch.timesteps or batch.flow_timesteps)
         if order.draw:
-            _fill("image_indices", fetched.indices[rows], batch.image_indices[:])
-            _fill("flipped", fetched.flipped[rows], batch.flipped[:])
+            _fill("image_indices", fetched.indices[rows], batch.image_indices)
+            _fill("flipped", fetched.flipped[rows], batch.flipped)
         if self._derived and not deriving.on_device(order.kind):
             self._derive(rows)
         if order.embeddings:
@@ -115,25 +126,24 @@ class Assembly:
                 )
 
     def _exchange(
-        self, caller: Caller, rows: slice, inputs: dict[str, HostArray], sequence: int
+        self,
+        caller: Caller,
+        rows: slice,
+        inputs: Mapping[str, HostArray],
+        cargo: Cargo,
+        sequence: int,
     ) -> routes.Reply:
-        order, count = self._order, rows.stop - rows.start
-        model = order.denoising.model
+        order, model = self._order, self._order.denoising.model
+        if not self._outputs:  # Only the trainer's own branches have work.
+            return routes.Reply(prep_pb2.Batch(), {})
 
         def write(message: Any) -> None:
             order.write(message, rows, self._outputs)
             if model:
                 message.model.caller_id, message.model.sequence = self._caller_id, sequence
 
-        shapes = {name: (count, *order.layout.shape_of(name)[1:]) for name in self._outputs}
         request = routes.Request(
-            order.method,
-            write,
-            inputs,
-            shapes,
-            order.layout.result,
-            order.other_bytes(rows),
-            bool(model),
+            order.method, write, inputs, cargo, order.other_bytes(rows), model is not None
         )
         try:
             reply = routes.exchange(caller, request)
@@ -157,15 +167,17 @@ class Assembly:
             for name, array in made.items():
                 self._place(name, array, part)
 
-    def _place(self, name: str, array: HostArray, rows: slice) -> None:
-        tensors = self._fetched.tensors
+    def _place(self, name: str, array: HostArray, part: slice | tuple[slice, ...]) -> None:
+        order, tensors = self._order, self._fetched.tensors
         if name not in tensors:  # Of two threads that get here, the first one's array stays.
-            shape = (self._count, *array.shape[1:])
+            shape = (
+                order.inputs[name].shape if name in order.inputs else order.layout.shape_of(name)
+            )
             tensors.setdefault(name, self._connection.recycler.empty(shape, array.dtype))
-        tensors[name][rows] = array
+        tensors[name][part] = array
 
 
-def _fill(name: str, place: HostArray, values: list[Any]) -> None:
+def _fill(name: str, place: HostArray, values: Sized) -> None:
     if len(values) != len(place):
         raise Error(f"the server's reply has {len(values)} {name} for {len(place)} samples")
-    place[...] = values
+    place[...] = codec.read_numbers(values)

@@ -134,7 +134,7 @@ class Batch:
         A copy to a GPU never blocks; `non_blocking` is there for frameworks that pass it.
         """
         kind = arrays.kind_on(device)
-        return self._map(replace(self._noising, kind=kind), kind.adopt)
+        return self._map(self._noising._replace(kind=kind), kind.adopt)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -151,7 +151,7 @@ class Batch:
                 f"least one of the {len(self)} samples"
             )
         layout = replace(self._noising.layout, shape=(len(chosen), *self.shape[1:]))
-        noising = replace(self._noising, layout=layout, levels=self._noising.levels[rows])
+        noising = self._noising._replace(layout=layout, levels=self._noising.levels[rows])
         return self._map(noising, lambda tensor: tensor[rows])
 
     def __getstate__(self) -> dict[str, Any]:
@@ -206,8 +206,7 @@ def concatenate(batches: Iterable[Batch]) -> Batch:
 
         return join if any(callable(part._tensors[name]) for part in parts) else join()
 
-    noising = replace(
-        first._noising,
+    noising = first._noising._replace(
         layout=replace(first._noising.layout, shape=(sum(map(len, parts)), *first.shape[1:])),
         levels=Levels.concatenate([part._noising.levels for part in parts]),
     )

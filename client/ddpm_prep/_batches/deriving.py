@@ -13,7 +13,7 @@ from ddpm_prep._core.schedules.levels import Levels
 _DERIVABLE = {"x_t", "target", "source_x0_hat"}
 
 
-def split(order: Order) -> tuple[Set[str], Set[str]]:
+def split(order: Order) -> tuple[frozenset[str], Set[str]]:
     """The tensors to fetch, and those to derive from them."""
     # Narrowed noise would give another x_t, and two half tensors are no more than one of float32.
     hosted, narrows = order.denoising.model is not None, order.layout.result != order.layout.working
@@ -27,7 +27,7 @@ def split(order: Order) -> tuple[Set[str], Set[str]]:
     if "source_x0_hat" in derived:
         fetched.add("source_prediction")
     # With nothing to fetch, no server would check the inputs.
-    return (order.remote, set()) if narrows or not fetched else (fetched, derived)
+    return (order.remote, set()) if narrows or not fetched else (frozenset(fetched), derived)
 
 
 def on_device(kind: Kind) -> bool:

@@ -22,11 +22,14 @@ _OPERANDS = ("noise", "target", "source_prediction")
 class Fetched:
     """An order's inputs as they were sent, and all that came back."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, order: Order) -> None:
+        count = order.layout.shape[0]
         self.tensors: Tensors = {}
-        self.timesteps: HostArray = np.empty(count)
-        self.indices: HostArray = np.empty(count, np.int64)
-        self.flipped: HostArray = np.empty(count, np.bool_)
+        if not order.levels:
+            self.timesteps: HostArray = np.empty(count)
+        if order.draw:
+            self.indices: HostArray = np.empty(count, np.int64)
+            self.flipped: HostArray = np.empty(count, np.bool_)
         self.embeddings: dict[int, list[Tensors]] = {}  # each sample's, by its piece's first row
 
     def levels(self, order: Order, rows: slice) -> Levels:
@@ -58,9 +61,9 @@ def finish(order: Order, fetched: Fetched, derived: Set[str]) -> Batch:
     kind = order.kind
     noising = Noising(order.denoising, fetched.levels(order, _ALL), order.layout, kind)
     tensors = _held(order, fetched, noising)
-    for name in order.layout.outputs & tensors.keys():
+    for name in order.layout.outputs.intersection(tensors):
         tensors[name] = tensors[name]()
-    for name in order.remote & fetched.tensors.keys():
+    for name in order.remote.intersection(fetched.tensors):
         tensors["images" if name == "latents" else name] = kind.from_host(fetched.tensors[name])
     if derived and deriving.on_device(kind):
         moved = {name: tensor for name, tensor in tensors.items() if name in order.remote}
@@ -85,11 +88,13 @@ def _conditions(order: Order, fetched: Fetched) -> dict[str, Array]:
         given = model.default_conditions(order.layout.shape) | given
     if order.embeddings:
         order.embeddings.warn_if_cut()
-    samples = [sample for row in sorted(fetched.embeddings) for sample in fetched.embeddings[row]]
-    for name in samples[0] if samples else ():
-        if name in given:
-            raise InvalidInput(f"conditions has {name!r}, which prompts gives too; give only one")
-        given[name] = np.concatenate([sample[name] for sample in samples])
+        samples = [each for row in sorted(fetched.embeddings) for each in fetched.embeddings[row]]
+        for name in samples[0] if samples else ():
+            if name in given:
+                raise InvalidInput(
+                    f"conditions has {name!r}, which prompts gives too; give only one"
+                )
+            given[name] = np.concatenate([sample[name] for sample in samples])
     if not given:
         return {}
     with order.kind.lasting():

@@ -2,8 +2,7 @@
 
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ddpm_prep._core import arrays, families, formulas, rules
 from ddpm_prep._core.arrays import NUMPY, Kind
@@ -15,8 +14,7 @@ from ddpm_prep._core.schedules.levels import Levels
 from ddpm_prep.errors import InvalidInput
 
 
-@dataclass(frozen=True)
-class Noising:
+class Noising(NamedTuple):
     """How one batch was noised, and the form of its tensors."""
 
     denoising: Denoising

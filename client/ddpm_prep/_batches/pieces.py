@@ -1,16 +1,21 @@
-"""How many samples go into one message."""
+"""How much of a batch goes into one message."""
 
 from ddpm_prep._core.info import Limits, ModelInfo
 
 # Request and reply together. Smaller pieces pay more for calls, and larger ones for page faults.
 _PIECE_BYTES = 5 << 20
-_MAX_SAMPLES = 4096
+_ALWAYS_ALLOWED_SAMPLES = 4096  # the least max_piece_samples
 _SAMPLE_METADATA_BYTES = 64
 
 
-def safe_size(sample_bytes: int) -> int:
-    """Samples in a piece that every server has room for."""
-    return _fitting(sample_bytes, _PIECE_BYTES, _MAX_SAMPLES)
+def safe_size(sample_bytes: int, most: int = _ALWAYS_ALLOWED_SAMPLES) -> int:
+    """Samples in a piece whose bytes every server has room for."""
+    return _fitting(sample_bytes, _PIECE_BYTES, most)
+
+
+def safe_height(sample_bytes: int, height: int) -> int:
+    """The same for the lines of one sample."""
+    return _fitting(sample_bytes // height, _PIECE_BYTES, height)
 
 
 def for_model(sample_bytes: int, model: ModelInfo, limits: Limits) -> int:
@@ -28,7 +33,7 @@ def for_memory(count: int, sent: int, received: int, working: int, limits: Limit
         limits.max_shared_bytes // 4 // (sent + received),
         limits.max_bytes_in_flight // 2 // working,
     )
-    return count if count <= whole else safe_size(sent + received)
+    return count if count <= whole else safe_size(sent + received, limits.max_piece_samples)
 
 
 def largest_size(sample_bytes: int, limits: Limits) -> int:

@@ -72,7 +72,7 @@ class Uploader:
             )
             for rows in layout.cut(len(image_set), size):
                 _describe(request.piece, image_set, rows)
-                yield codec.serialize(request, {"piece.images": image_set.images[rows]})
+                yield codec.serialize(request, {"images": image_set.images[rows]}, "piece")
                 request = prep_pb2.UploadPiecesRequest()
 
         return Messages(make, size * image_bytes + _HEADER_BYTES)

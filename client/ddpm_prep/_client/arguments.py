@@ -1,23 +1,26 @@
 """Reads the arguments of `prepare` and `reconstruct` into an order."""
 
-from collections.abc import Collection, Iterable, Mapping, Set
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 from ddpm_prep._batches import branches
 from ddpm_prep._batches.order import Order
 from ddpm_prep._client.catalog import Catalog
 from ddpm_prep._core import arrays, dtypes, formulas, layout, rules
-from ddpm_prep._core.conditioning import Conditioning, read_conditions, read_prompts
+from ddpm_prep._core.conditioning import UNCONDITIONED, Conditioning, read_conditions, read_prompts
 from ddpm_prep._core.denoising import Denoising, Seed
-from ddpm_prep._core.dtypes import FLOAT64
-from ddpm_prep._core.formulas import Array, Tensors
+from ddpm_prep._core.dtypes import FLOAT64, DType
+from ddpm_prep._core.formulas import Array, PredictionType, Tensors
+from ddpm_prep._core.info import ModelInfo
+from ddpm_prep._core.layout import Layout
 from ddpm_prep._core.schedules.schedule import Schedule
 from ddpm_prep._streams.ranks import StepHistory, find_share
 from ddpm_prep.errors import InvalidInput
 
 
-@dataclass
+@dataclass(slots=True)
 class Arguments:
     """`Client.prepare` describes each. `reconstruct` gives `x_t` in place of `images`."""
 
@@ -56,16 +59,20 @@ def read_order(given: Arguments, catalog: Catalog, history: StepHistory) -> Orde
     denoising = Denoising.read(given.schedule, given.prediction_type, model)
     if given.noise is not None:
         inputs["noise"] = arrays.to_host_samples("noise", given.noise)
-    asked = None if given.dtype is None else dtypes.float_dtype(given.dtype)
-    chosen = denoising.layout(inputs, count, asked)
-    if given.noise is not None:
-        rules.check_noise(inputs["noise"].shape, chosen.shape, chosen.encodes)
-    denoisers = {"source": None if model else given.source, "adapted": given.adapted}
-    predictions, local = _sort_branches(denoisers, chosen.shape)
+    predictions, local = _sort_branches(None if model else given.source, given.adapted)
     inputs |= predictions
-    # A float64 tensor widens the whole call, even one that never travels.
-    if any(map(_is_float64_tensor, (predictions | local).values())):
-        chosen.working = FLOAT64
+    chosen, remote = choose_layout(
+        layout.forms(inputs),
+        model,
+        denoising.prediction_type,
+        seed is not None,
+        layout.read_outputs(given.outputs),
+        None if given.dtype is None else dtypes.float_dtype(given.dtype),
+        tuple(local),
+        any(map(_is_float64_tensor, local.values())),
+    )
+    for name, prediction in predictions.items():
+        inputs[name] = rules.mean_channels(name.partition("_")[0], prediction, chosen.shape)
 
     levels = weights = None
     draws = seed is not None and given.alpha_bar_t is None and given.timesteps is None
@@ -75,7 +82,6 @@ def read_order(given: Arguments, catalog: Catalog, history: StepHistory) -> Orde
     else:
         levels = denoising.levels(count, given.alpha_bar_t, given.timesteps)
 
-    remote = choose_outputs(given.outputs, chosen, denoising, inputs, bool(seed), local)
     return Order(
         denoising,
         chosen,
@@ -93,34 +99,37 @@ def read_order(given: Arguments, catalog: Catalog, history: StepHistory) -> Orde
     )
 
 
-def choose_outputs(
-    outputs: Iterable[str] | None,
-    chosen: layout.Layout,
-    denoising: Denoising,
-    inputs: Tensors,
+@lru_cache(layout.REMEMBERED)
+def choose_layout(
+    inputs: layout.Forms,
+    model: ModelInfo | None,
+    prediction_type: PredictionType,
     seeded: bool,
-    local: Collection[str] = (),
-) -> Set[str]:
-    """Set the layout's outputs. Returns the tensors that have to come from the server."""
-    default, remote = denoising.offered(inputs, seeded, chosen)
-    held = set(inputs)
-    if formulas.TARGET_INPUT.get(denoising.prediction_type) in held - (
+    outputs: tuple[str, ...] | None,
+    asked: DType | None,
+    local: tuple[str, ...] = (),
+    has_local_float64: bool = False,
+) -> tuple[Layout, frozenset[str]]:
+    """The layout, and the tensors that have to come from the server."""
+    chosen, held = Layout.read(inputs, model, asked), {name for name, _, _ in inputs}
+    default, remote = chosen.offer(held, seeded, bool(model))
+    if formulas.TARGET_INPUT.get(prediction_type) in held - (
         {"images"} if chosen.encodes else set()
     ):
         held.add("target")
-    chosen.outputs = default
-    if outputs is not None:
-        made_here = {f"{branch}_{part}" for branch in local for part in ("prediction", "x0_hat")}
-        pixels = (
-            {"pixels"} if chosen.encodes or ("images" in held and not chosen.pixel_shape) else set()
-        )
-        chosen.outputs = layout.choose(
-            outputs, default, (remote - {"latents"}) | held | made_here | pixels
-        )
-    lacking = set(chosen.outputs & remote - held)
-    if "images" in inputs and (local or not lacking):
+    possible = held | (remote - {"latents"})
+    possible |= {f"{branch}_{part}" for branch in local for part in ("prediction", "x0_hat")}
+    if chosen.encodes or ("images" in held and not chosen.pixel_shape):
+        possible.add("pixels")
+    wanted = layout.choose(outputs, default, possible)
+    lacking = set(wanted & remote - held)
+    if "images" in held and (local or not lacking):
         lacking.add("x_t")
-    return lacking | {"latents"} if chosen.encodes else lacking
+    if chosen.encodes:
+        lacking.add("latents")
+    # A float64 tensor widens the whole call, even one that never travels.
+    working = FLOAT64 if has_local_float64 else chosen.working
+    return replace(chosen, working=working, outputs=wanted), frozenset(lacking)
 
 
 def _read_seed(given: Arguments, count: int, history: StepHistory) -> Seed | None:
@@ -142,7 +151,7 @@ def _read_conditioning(
 ) -> tuple[Conditioning, Conditioning]:
     """Copies for the trainer, which keep any gradient, and for the source."""
     if given.conditions is given.source_conditions is given.prompts is given.source_prompts is None:
-        return Conditioning(), Conditioning()
+        return UNCONDITIONED, UNCONDITIONED
     prompts = read_prompts("prompts", given.prompts, count)
     values, its_own = read_conditions("conditions", given.conditions, count), None
     if given.source_conditions is not None:
@@ -157,12 +166,10 @@ def _read_conditioning(
     return Conditioning(own, prompts), Conditioning(copies, source.prompts)
 
 
-def _sort_branches(
-    denoisers: Mapping[str, Any], shape: tuple[int, ...]
-) -> tuple[Tensors, dict[str, Any]]:
+def _sort_branches(source: Any, adapted: Any) -> tuple[Tensors, dict[str, Any]]:
     """The predictions that travel, by field name, and the branches that run in the trainer."""
     predictions, local = {}, {}
-    for branch, denoiser in denoisers.items():
+    for branch, denoiser in ("source", source), ("adapted", adapted):
         if denoiser is None:
             continue
         if isinstance(denoiser, str):
@@ -171,8 +178,7 @@ def _sort_branches(
         if branches.is_local(denoiser):
             local[branch] = denoiser
         else:
-            prediction = arrays.to_host_samples(branch, denoiser)
-            predictions[f"{branch}_prediction"] = rules.mean_channels(branch, prediction, shape)
+            predictions[f"{branch}_prediction"] = arrays.to_host_samples(branch, denoiser)
     return predictions, local
 
 

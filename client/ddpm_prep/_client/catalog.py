@@ -18,7 +18,7 @@ from ddpm_prep._wire.info import read_info
 from ddpm_prep.errors import TooLarge
 from ddpm_prep.v1 import prep_pb2
 
-_FEW_ELEMENTS = 1 << 14  # A batch of these costs nothing, and any server has room for its tensors.
+_FEW_ELEMENTS = 1 << 12  # Any server has room for these, even as a sample each.
 
 
 class Catalog:
@@ -59,21 +59,21 @@ class Catalog:
         array = arrays.to_host_samples(name, value if shape else read_pictures(value))
         rules.check_batch(name, array.shape)
         if name == "images":
-            rules.check_channels_first(array)
+            rules.check_channels_first(array.shape, array.dtype)
         if not shape:
             self.check_samples(name, array.shape)
         return array
 
     def check_samples(self, name: str, shape: tuple[int, ...]) -> None:
-        self._check(lambda limits: limits.check_samples(name, shape), math.prod(shape))
+        if math.prod(shape) > _FEW_ELEMENTS:
+            self._check(lambda limits: limits.check_samples(name, shape))
 
     def check_set(self, images: HostArray) -> None:
-        self._check(lambda limits: limits.check_set(len(images), images.nbytes), images.size)
+        if images.size > _FEW_ELEMENTS:
+            self._check(lambda limits: limits.check_set(len(images), images.nbytes))
 
-    def _check(self, check: Callable[[Limits], None], elements: int) -> None:
+    def _check(self, check: Callable[[Limits], None]) -> None:
         """The server is asked once, and again before a refusal, in case it has changed."""
-        if elements <= _FEW_ELEMENTS:
-            return
         if self._has_asked:
             with suppress(TooLarge):
                 return check(self._connection.limits)

@@ -13,7 +13,7 @@ from ddpm_prep._batches.assembly import fetch_now
 from ddpm_prep._batches.batch import Batch
 from ddpm_prep._batches.uploads import Uploader
 from ddpm_prep._client import audits
-from ddpm_prep._client.arguments import Arguments, choose_outputs, read_order
+from ddpm_prep._client.arguments import Arguments, choose_layout, read_order
 from ddpm_prep._client.catalog import Catalog
 from ddpm_prep._client.items import MAX_BATCH_SIZE, ItemReader
 from ddpm_prep._core import arrays, dtypes, rules
@@ -22,6 +22,7 @@ from ddpm_prep._core.denoising import Denoising
 from ddpm_prep._core.formulas import PredictionType
 from ddpm_prep._core.image_set import ImageSet
 from ddpm_prep._core.info import Info
+from ddpm_prep._core.layout import read_outputs
 from ddpm_prep._core.schedules.schedule import Schedule
 from ddpm_prep._streams.cursor import Cursor
 from ddpm_prep._streams.epochs import Epochs
@@ -311,10 +312,16 @@ class Client:
             image_set.for_trainer, image_set.source_conditions, image_set.source_prompts
         )
         share = find_share(batch_size, rank, world_size)
-        self._catalog.check_samples("images", (share.batch_size, *image_set.shape[1:]))
-        inputs = {"images": image_set.images}
-        asked = None if dtype is None else dtypes.float_dtype(dtype)
-        layout = denoising.layout(inputs, share.batch_size, asked)
+        shape = share.batch_size, *image_set.shape[1:]
+        self._catalog.check_samples("images", shape)
+        layout, remote = choose_layout(
+            (("images", shape, image_set.images.dtype),),
+            model,
+            denoising.prediction_type,
+            True,
+            read_outputs(outputs),
+            None if dtype is None else dtypes.float_dtype(dtype),
+        )
         plan = Plan(
             image_set=image_set,
             share=share,
@@ -324,7 +331,7 @@ class Client:
             choices=denoising.choices(*_start_and_stop(timestep_range), timestep_weights),
             shared_timestep=bool(shared_timestep),
             layout=layout,
-            remote=choose_outputs(outputs, layout, denoising, inputs, seeded=True),
+            remote=remote,
             kind=image_set.kind if device is None else arrays.kind_on(device),
             embeddings=embeddings,
         )
@@ -380,7 +387,8 @@ class Client:
     def _fetch(self, arguments: Arguments) -> Batch:
         order = read_order(arguments, self._catalog, self._history)
         # Each thread takes its own turns at a model, as each stream does.
-        return fetch_now(self._connection, order, f"{self._caller_id}-{threading.get_ident():x}")
+        caller_id = f"{self._caller_id}-{threading.get_ident():x}" if order.denoising.model else ""
+        return fetch_now(self._connection, order, caller_id)
 
 
 def _start_and_stop(timestep_range: Sequence[int] | None) -> tuple[int, int | None]:

@@ -18,7 +18,8 @@ from ddpm_prep._core.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT64, UINT
 from ddpm_prep._core.formulas import Array, HostArray
 from ddpm_prep.errors import InvalidInput, needs_extra
 
-_TRAVELS = {*dtypes.FLOATS.values(), UINT8, INT64, BOOL}
+_WHOLE = {INT64, BOOL}
+_TRAVELS = {*dtypes.FLOATS.values(), UINT8, *_WHOLE}
 _MAX_PINNED_BYTES = 256 << 20  # torch keeps pinned memory for good, so huge results go without
 
 
@@ -184,6 +185,8 @@ def unwrap(output: Any) -> Any:
 
 def to_host(name: str, value: object) -> HostArray:
     """`value` as a NumPy array of a type that travels. It may share the caller's memory."""
+    if type(value) is np.ndarray and value.dtype in _TRAVELS:
+        return value
     try:
         array = _from_torch(value) if isinstance(kind_of(value), TorchKind) else np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -203,7 +206,7 @@ def to_host(name: str, value: object) -> HostArray:
 def to_host_samples(name: str, value: object) -> HostArray:
     """`to_host` for images, noise and predictions, where Python's ints count as floats."""
     array = to_host(name, value)
-    if array.dtype in (INT64, BOOL):
+    if array.dtype in _WHOLE:
         return array.astype(FLOAT64 if isinstance(value, list | tuple) else FLOAT32)
     return array
 

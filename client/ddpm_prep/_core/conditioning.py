@@ -36,6 +36,9 @@ class Conditioning:
         return sum(array.nbytes for array in self.arrays.values()) + text_bytes(self.prompts)
 
 
+UNCONDITIONED = Conditioning()
+
+
 def text_bytes(prompts: Prompts | None) -> int:
     """The most that they take, in memory or on the wire."""
     return sum(len(p) * (1 if p.isascii() else 4) + _PROMPT_OVERHEAD for p in prompts or ())

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ddpm_prep._core import arrays, rules
 from ddpm_prep._core.conditioning import Conditioning, Prompts
-from ddpm_prep._core.dtypes import FLOAT64, UINT8, DType, working_dtype
-from ddpm_prep._core.formulas import HostArray, PredictionType, Tensors
+from ddpm_prep._core.dtypes import FLOAT64
+from ddpm_prep._core.formulas import HostArray, PredictionType
 from ddpm_prep._core.info import ModelInfo
-from ddpm_prep._core.layout import Layout, offered
 from ddpm_prep._core.schedules.levels import Levels, PerSample
 from ddpm_prep._core.schedules.schedule import FlowSchedule, Schedule
 from ddpm_prep.errors import InvalidInput
@@ -22,8 +21,7 @@ from ddpm_prep.errors import InvalidInput
 _NO_SIGNAL = "epsilon prediction cannot recover x0 there, so use v_prediction or sample"
 
 
-@dataclass(frozen=True)
-class Seed:
+class Seed(NamedTuple):
     """A key of the generator, and the position of a batch's first sample. See docs/seeds.md."""
 
     key: int
@@ -46,8 +44,7 @@ class Choices:
         return hashlib.sha256(relative.tobytes()).hexdigest()[:16]
 
 
-@dataclass(frozen=True)
-class Denoising:
+class Denoising(NamedTuple):
     schedule: Schedule | None
     prediction_type: PredictionType
     model: ModelInfo | None = None
@@ -57,7 +54,7 @@ class Denoising:
         cls, schedule: Schedule | None, prediction_type: str | None, model: ModelInfo | None = None
     ) -> Denoising:
         """Fill in the defaults, and refuse what contradicts a hosted model's training."""
-        if not isinstance(schedule, Schedule | None):
+        if not (schedule is None or isinstance(schedule, Schedule)):
             raise InvalidInput(
                 f"schedule is a {type(schedule).__name__}; it must be a ddpm_prep.Schedule, "
                 "such as Schedule.linear() or Schedule.from_diffusers(scheduler)"
@@ -101,18 +98,17 @@ class Denoising:
             raise InvalidInput("alpha_bar_t was given, but a flow has none; give timesteps")
         if alpha_bar_t is not None and timesteps is None:
             given = PerSample("alpha_bar_t", alpha_bar_t, count, first_index)
-            given.values = given.values.astype(FLOAT64)
-            given.require(lambda value: 0 <= value <= 1, "it must be from 0 to 1")
-            levels = Levels.of_alpha_bar(given.values)
+            given.require(lambda value: (value >= 0) & (value <= 1), "it must be from 0 to 1")
+            levels = Levels(None, given.values)
         elif timesteps is not None and alpha_bar_t is None:
             given = PerSample("timesteps", timesteps, count, first_index)
             levels = self.required_schedule().levels(given)
         else:
             got = "neither" if timesteps is None else "both"
             raise InvalidInput(f"give exactly one of alpha_bar_t and timesteps; got {got}")
-        if self.prediction_type == "epsilon" and 0 in levels.signal_scale.ravel().tolist():
-            silent = given.values[levels.signal_scale.argmin()]
-            given.require(lambda value: value != silent, f"no signal is left, and {_NO_SIGNAL}")
+        signal = levels.alpha_bar_t if self.prediction_type == "epsilon" else None
+        if signal is not None and np.count_nonzero(signal) < count:
+            given.refuse(int(signal.argmin()), f"no signal is left, and {_NO_SIGNAL}")
         return levels
 
     def choices(self, start: int = 0, stop: int | None = None, weights: Any = None) -> Choices:
@@ -165,40 +161,6 @@ class Denoising:
                 return Conditioning(conditions)
         given = trainer.arrays if conditions is None else conditions
         return Conditioning(given, prompts or trainer.prompts)
-
-    def layout(self, inputs: Tensors, count: int, asked: DType | None) -> Layout:
-        """The layout of `count` samples like those of `inputs`. Its outputs are yet to be set."""
-        working = working_dtype([asked, *(array.dtype for array in inputs.values())])
-        model, first = self.model, inputs["images" if "images" in inputs else "x_t"]
-        _, channels, height, width = first.shape
-        if not (model and model.pixels_per_latent and model.pixel_channels and model.channels):
-            return Layout((count, channels, height, width), working, asked)
-        factor = model.pixels_per_latent
-        encodes = "images" in inputs and (
-            first.dtype == UINT8 or model.channels != channels == model.pixel_channels
-        )
-        if encodes:
-            _check_pixels(model, channels, height, width, factor * model.size_multiple)
-            channels, height, width = model.channels, height // factor, width // factor
-        pixels = model.pixel_channels, height * factor, width * factor
-        return Layout((count, channels, height, width), working, asked, pixels, encodes)
-
-    def offered(self, inputs: Tensors, seeded: bool, layout: Layout) -> tuple[Set[str], Set[str]]:
-        has_vae = layout.pixel_shape is not None
-        return offered(frozenset(inputs), seeded, bool(self.model), has_vae, layout.encodes)
-
-
-def _check_pixels(model: ModelInfo, channels: int, height: int, width: int, multiple: int) -> None:
-    if channels != model.pixel_channels:
-        raise InvalidInput(
-            f"images has {channels} channels of pixels but model {model.name!r} takes "
-            f"{model.pixel_channels}; see channels= in load_images"
-        )
-    if height % multiple or width % multiple:
-        raise InvalidInput(
-            f"images has size {height}x{width} but model {model.name!r} takes only multiples "
-            f"of {multiple}"
-        )
 
 
 def _read_weights(given: Any, length: int) -> HostArray:

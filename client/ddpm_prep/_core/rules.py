@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from ddpm_prep._core.dtypes import UINT8, DType
 from ddpm_prep._core.formulas import RECONSTRUCT, Array, HostArray, PredictionType
 from ddpm_prep.errors import InvalidInput
 
@@ -57,15 +58,15 @@ def check_same_shape(name: str, shape: Sequence[int], other: str, its_shape: Seq
         )
 
 
-def check_channels_first(images: HostArray) -> None:
+def check_channels_first(shape: Sequence[int], dtype: DType) -> None:
     """Decoders give pixels as height, width, channels, and nobody has pixels of many channels."""
-    if images.dtype == np.uint8 and images.shape[3] in (1, 3, 4) and images.shape[1] > 4:
-        raise _channels_last(images.shape)
+    if dtype == UINT8 and shape[3] in (1, 3, 4) and shape[1] > 4:
+        raise _channels_last(shape)
 
 
 def check_scaled(images: HostArray, describe: Callable[[int], str]) -> None:
     """Images in -1..1 never get this bright, and latents have negative values to match."""
-    if images.dtype != np.uint8:
+    if images.dtype != UINT8:
         low, high = images.min(axis=(1, 2, 3)), images.max(axis=(1, 2, 3))
         unscaled = (high > 16) & (low > -high / 8) & np.isfinite(high)
         if unscaled[row := int(unscaled.argmax())]:

@@ -1,6 +1,6 @@
 """The steps of a stream over an image set."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -27,7 +27,7 @@ class Plan:
     choices: Choices
     shared_timestep: bool
     layout: Layout
-    remote: Set[str]
+    remote: frozenset[str]
     kind: Kind
     embeddings: Embeddings | None
 

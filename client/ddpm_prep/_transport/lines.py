@@ -12,7 +12,9 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from ddpm_prep._wire import framing
 from ddpm_prep.errors import Unavailable
+from ddpm_prep.v1 import prep_pb2
 
 _LIFE_S = 1.0
 
@@ -29,12 +31,22 @@ class Line:
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self.call = open_call(self._messages(), timeout + life)
 
-    def exchange(self, message: bytes) -> bytes:
+    def exchange(self, message: bytes) -> tuple[prep_pb2.KeepOpenResponse, framing.Payloads]:
         self._outbox.put(message)
-        reply: bytes | None = next(self.call, None)
-        if reply is None:
+        raw: bytes | None = next(self.call, None)
+        if raw is None:
             raise Unavailable("the server ended the call")
-        return reply
+        response, payloads = framing.decode(prep_pb2.KeepOpenResponse, raw)
+        if response.last:
+            self._ends_at = 0.0
+        return response, payloads
+
+    def ask_for_region(self, size: int) -> prep_pb2.Region:
+        """The answer also tells which replica this is."""
+        request = prep_pb2.KeepOpenRequest(share=prep_pb2.ShareRequest(size=size))
+        response, _ = self.exchange(request.SerializeToString())
+        self.server_id = response.server_id
+        return response.region
 
     def put_back(self) -> None:
         if self.is_young():
@@ -69,9 +81,10 @@ class Lines:
 
     def take(self, open_call: Open, timeout: float) -> Line:
         """Put it back or close it afterwards. One with an odd timeout is never handed out again."""
-        idle = self._idle.get(timeout, deque())
-        with suppress(IndexError):
+        idle = self._idle[timeout] if timeout in self._idle else deque()
+        try:
             while not (line := idle.pop()).is_young():
                 line.close()
-            return line
-        return Line(open_call, timeout, idle)
+        except IndexError:
+            return Line(open_call, timeout, idle)
+        return line

@@ -20,7 +20,8 @@ from ddpm_prep._core.formulas import HostArray
 from ddpm_prep._wire.channel import REGION_IDLE_S
 
 _SPARE_BLOCKS = 16
-_WORTHWHILE_BYTES = range(1 << 17, 1 << 28)
+LEAST_BYTES = 1 << 17  # The allocator reuses smaller blocks by itself.
+_WORTHWHILE_BYTES = range(LEAST_BYTES, 1 << 28)
 _KEPT_S = REGION_IDLE_S - 1  # safely less than a server keeps a region
 
 _forks = 0

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import lru_cache
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from google.protobuf.message import Message
 from ddpm_prep._core import dtypes, rules
 from ddpm_prep._core.dtypes import DType
 from ddpm_prep._core.formulas import HostArray, PredictionType
+from ddpm_prep._core.layout import REMEMBERED
 from ddpm_prep._core.schedules.schedule import FlowSchedule, Schedule
 from ddpm_prep._wire import framing
 from ddpm_prep.errors import InvalidInput
@@ -40,6 +40,7 @@ PREDICTION_TYPE_CODES = {name: code for code, name in PREDICTION_TYPES.items()}
 OUTPUT_CODES = {name: code for code, name in OUTPUTS.items()}
 
 _MAX_RANK = 8
+_FEW_NUMBERS = 64
 _RAMP = ("num_timesteps", "beta_start", "beta_end")
 _BETA_PRESETS: dict[int | None, tuple[Callable[..., Schedule], tuple[str, ...]]] = {
     None: (Schedule.from_betas, ("betas",)),
@@ -49,30 +50,41 @@ _BETA_PRESETS: dict[int | None, tuple[Callable[..., Schedule], tuple[str, ...]]]
 }
 
 
-def serialize(message: Message, tensors: Mapping[str, HostArray]) -> bytes:
-    """`message`, which is used up, with a tensor at each dotted field path."""
-    payloads = {}
-    for path, array in tensors.items():
-        tensor = attrgetter(path)(message)
+def serialize(message: Message, tensors: Mapping[str, HostArray], field: str = "") -> bytes:
+    """`message`, which is used up, with these tensors in it, or in its `field`."""
+    holder, payloads = getattr(message, field) if field else message, {}
+    for name, array in tensors.items():
+        tensor = getattr(holder, name)
+        describe(tensor, array.shape, array.dtype)
         if array.nbytes < framing.SMALL_BYTES:
-            write_tensor(tensor, array)
+            tensor.data = array.tobytes()
         else:
-            describe(tensor, array.shape, array.dtype)
-            payloads[path] = array.ravel().view(np.uint8).data
-    return b"".join(framing.splice(message, payloads))
+            payloads[f"{field}.{name}" if field else name] = array.ravel().view(np.uint8).data
+    return b"".join(framing.splice(message, payloads)) if payloads else message.SerializeToString()
 
 
 def describe(tensor: tensor_pb2.Tensor, shape: tuple[int, ...], dtype: DType) -> None:
-    tensor.dtype = DTYPE_CODES[dtype]
-    tensor.shape.extend(shape)
+    tensor.MergeFromString(_description(shape, dtype))
 
 
 def write_tensor(tensor: tensor_pb2.Tensor, array: HostArray, as_values: bool = False) -> None:
     describe(tensor, array.shape, array.dtype)
     if as_values:
-        tensor.values.extend(array.astype(np.float64).ravel().tolist())
+        write_numbers(tensor, "values", array.astype(np.float64))
     else:
         tensor.data = array.tobytes()
+
+
+def write_numbers(message: Any, name: str, values: HostArray) -> None:
+    """Fill a repeated field. Many doubles go in as bytes, and not as a Python float each."""
+    if values.size > _FEW_NUMBERS and values.dtype == dtypes.FLOAT64:
+        message.MergeFromString(framing.packed(message, name, values.tobytes()))
+    else:
+        getattr(message, name).extend(values.ravel().tolist())
+
+
+def read_numbers(field: Any) -> HostArray:
+    return np.array(field if len(field) > _FEW_NUMBERS else field[:])
 
 
 def write_conditions(field: Any, conditions: Mapping[str, HostArray]) -> None:
@@ -93,9 +105,9 @@ def read_tensor(name: str, tensor: tensor_pb2.Tensor, data: memoryview | None = 
     if dtype is None:
         known = ", ".join(f"{code} ({dtype})" for code, dtype in DTYPES.items())
         raise InvalidInput(f"{name} has dtype {tensor.dtype}; it must be one of {known}")
-    if values and content:
-        raise InvalidInput(f"{name} has both data and values; give one")
     if values:
+        if content:
+            raise InvalidInput(f"{name} has both data and values; give one")
         if len(values) != count:
             raise InvalidInput(f"{name} has {len(values)} values but shape {shape} needs {count}")
         return _from_values(name, np.array(values, np.float64), dtype).reshape(shape)
@@ -104,14 +116,14 @@ def read_tensor(name: str, tensor: tensor_pb2.Tensor, data: memoryview | None = 
             f"{name} has {len(content)} bytes of data but shape {shape} in {dtype} "
             f"needs {count * dtype.itemsize}"
         )
-    array = np.frombuffer(content, dtype).reshape(shape)
+    array: HostArray = np.ndarray(shape, dtype, content)
     if dtype == dtypes.BOOL and array.view(np.uint8).max() > 1:
         raise InvalidInput(f"{name} has the byte {array.view(np.uint8).max()}; a bool is 0 or 1")
     return array
 
 
 def read_prediction_type(code: schedule_pb2.PredictionType.ValueType) -> PredictionType | None:
-    return rules.prediction_type(PREDICTION_TYPES.get(code, code)) if code else None
+    return PREDICTION_TYPES.get(code) or (rules.prediction_type(code) if code else None)
 
 
 @lru_cache(maxsize=16)
@@ -144,8 +156,14 @@ def read_schedule(
 
 
 def write_timesteps(message: Any, timesteps: HostArray) -> None:
-    field = message.flow_timesteps if timesteps.dtype.kind == "f" else message.timesteps
-    field.extend(timesteps.tolist())
+    write_numbers(
+        message, "flow_timesteps" if timesteps.dtype.kind == "f" else "timesteps", timesteps
+    )
+
+
+@lru_cache(REMEMBERED)
+def _description(shape: tuple[int, ...], dtype: DType) -> bytes:
+    return tensor_pb2.Tensor(dtype=DTYPE_CODES[dtype], shape=shape).SerializeToString()
 
 
 def _from_values(name: str, values: HostArray, dtype: DType) -> HostArray:

@@ -23,7 +23,7 @@ Payloads: TypeAlias = dict[str, memoryview]
 
 _VARINT, _DELIMITED = 0, 2
 _DATA_TAG = bytes([Tensor.DATA_FIELD_NUMBER << 3 | _DELIMITED])
-SMALL_BYTES = 16 << 10  # below this, copying is cheaper than walking the fields in Python
+SMALL_BYTES = 128 << 10  # below this, copying is cheaper than walking the fields in Python
 _MAX_FIELDS = 64  # bounds the Python time that a message of countless tiny fields can cost
 
 
@@ -55,11 +55,19 @@ def splice(message: Message, payloads: Mapping[str, P]) -> list[bytes | P]:
         by_field.setdefault(name, {})[below] = payload
     parts: list[bytes | P] = []
     for name, inner in by_field.items():
-        tag = message.DESCRIPTOR.fields_by_name[name].number << 3 | _DELIMITED
         body = splice(getattr(message, name), inner)
-        parts += _varint(tag), _varint(sum(map(len, body))), *body
+        parts += _tag(message, name), _varint(sum(map(len, body))), *body
         message.ClearField(name)
     return [message.SerializeToString(), *parts]
+
+
+def packed(message: Message, name: str, content: bytes) -> bytes:
+    """A repeated field of fixed-width numbers, from their little-endian bytes."""
+    return _tag(message, name) + _varint(len(content)) + content
+
+
+def _tag(message: Message, name: str) -> bytes:
+    return _varint(message.DESCRIPTOR.fields_by_name[name].number << 3 | _DELIMITED)
 
 
 def _lift(view: memoryview, descriptor: Any, path: str, payloads: Payloads) -> bytes:

@@ -944,12 +944,15 @@ class ReplyOptions(google.protobuf.message.Message):
     OUTPUTS_FIELD_NUMBER: builtins.int
     DTYPE_FIELD_NUMBER: builtins.int
     AS_VALUES_FIELD_NUMBER: builtins.int
+    OMIT_SCALES_FIELD_NUMBER: builtins.int
     dtype: ddpm_prep.v1.tensor_pb2.DType.ValueType
     """A floating type for all tensors; the default is that of the arithmetic. Narrowing rounds to
     nearest even, by way of float32. Models and reconstructions use the narrowed x_t.
     """
     as_values: builtins.bool
     """Fill each tensor's `values` in place of its `data`."""
+    omit_scales: builtins.bool
+    """Leave out Batch.alpha_bar_t, signal_scale and noise_scale, for a caller that can work them out."""
     @property
     def outputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[global___Output.ValueType]:
         """Empty means x_t (but not from Reconstruct), the x0_hat of each branch given, the target
@@ -963,8 +966,9 @@ class ReplyOptions(google.protobuf.message.Message):
         outputs: collections.abc.Iterable[global___Output.ValueType] | None = ...,
         dtype: ddpm_prep.v1.tensor_pb2.DType.ValueType = ...,
         as_values: builtins.bool = ...,
+        omit_scales: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["as_values", b"as_values", "dtype", b"dtype", "outputs", b"outputs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["as_values", b"as_values", "dtype", b"dtype", "omit_scales", b"omit_scales", "outputs", b"outputs"]) -> None: ...
 
 global___ReplyOptions = ReplyOptions
 

@@ -1,7 +1,7 @@
 """A validated request. Everything past this point trusts it."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ddpm_prep._core.conditioning import Conditioning
 from ddpm_prep._core.denoising import Denoising, Seed
@@ -31,8 +31,7 @@ class Drawn:
     flipped: HostArray
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     """`inputs` has images and any noise, or x_t, and any source_ and adapted_prediction."""
 
     layout: Layout

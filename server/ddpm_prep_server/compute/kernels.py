@@ -64,8 +64,10 @@ FUSED = {formula: _fuse(formula) for formula in (*_NOISING, *formulas.RECONSTRUC
 
 def apply(formula: Formula, *arrays: HostArray) -> int | None:
     """`arrays` are the operands, then the output. Returns the first sample that is not finite."""
-    faults = native.run(FUSED[formula], arrays[-1].size, *(array.ravel() for array in arrays))
-    return next((sample for sample in faults if sample >= 0), None)
+    for sample in native.run(FUSED[formula], arrays[-1].size, *map(np.ndarray.ravel, arrays)):
+        if sample >= 0:
+            return int(sample)
+    return None
 
 
 def widen_images(images: HostArray, working: DType) -> HostArray:

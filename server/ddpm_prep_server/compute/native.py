@@ -76,9 +76,9 @@ def writes(element: Any) -> Any:
 
 def run(kernel: Kernel, size: int, *arguments: Any) -> list[Any]:
     """Run `kernel` over `size` elements. Returns the result of each part, in order."""
-    parts = min(CORES, size // _MIN_ELEMENTS_PER_THREAD)
-    if parts < 2:
+    if size < 2 * _MIN_ELEMENTS_PER_THREAD:
         return [kernel(0, size, *arguments)]
+    parts = min(CORES, size // _MIN_ELEMENTS_PER_THREAD)
     edges = [size * part // parts for part in range(parts + 1)]
     others = [_pool.submit(kernel, edges[n], edges[n + 1], *arguments) for n in range(1, parts)]
     return [kernel(0, edges[1], *arguments), *(other.result() for other in others)]

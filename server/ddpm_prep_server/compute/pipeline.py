@@ -8,6 +8,8 @@ from ddpm_prep.errors import InvalidInput
 from ddpm_prep_server.compute import halves, kernels, philox, sampling
 from ddpm_prep_server.compute.job import Job, Source
 
+_BRANCHES = {"source_x0_hat": "source_prediction", "adapted_x0_hat": "adapted_prediction"}
+
 
 def run(job: Job, source: Source | None = None, into: Tensors | None = None) -> Tensors:
     """The tensors that the job asks for, all finite and in its result dtype. It fills `into`."""
@@ -27,12 +29,11 @@ class _Pipeline:
         self._target = formulas.TARGET_INPUT.get(job.denoising.prediction_type)
         self._scales = job.levels.scales(layout.working)
         self._narrowed: Tensors = {}
-        self._wide = {  # every tensor so far, in the working dtype; the kernels take pixels too
-            name: array
-            if name == "images" and array.dtype == dtypes.UINT8
-            else halves.widen(array, layout.working)
-            for name, array in job.inputs.items()
-        }
+        self._wide = dict(job.inputs)  # every tensor so far, in the working dtype
+        for name, array in job.inputs.items():
+            # The kernels take pixels too.
+            if array.dtype != layout.working and (name, array.dtype) != ("images", dtypes.UINT8):
+                self._wide[name] = halves.widen(array, layout.working)
 
     def outputs(self, source: Source | None) -> Tensors:
         job, wide, layout = self._job, self._wide, self._layout
@@ -58,9 +59,8 @@ class _Pipeline:
             self._apply("target", formulas.TARGET[job.denoising.prediction_type], "images", "noise")
 
         reconstruct = formulas.RECONSTRUCT[job.denoising.prediction_type]
-        for branch in "source", "adapted":
-            name, prediction = f"{branch}_x0_hat", f"{branch}_prediction"
-            if name in layout.outputs or (source and branch == "source"):
+        for name, prediction in _BRANCHES.items():
+            if name in layout.outputs or (source and name == "source_x0_hat"):
                 self._apply(name, reconstruct, "x_t", prediction)
             elif prediction in job.inputs:
                 self._check_inputs(prediction)
@@ -98,13 +98,12 @@ class _Pipeline:
             return self._into[name]
         return np.empty(self._layout.shape, dtype)
 
-    def _apply(self, name: str, formula: Formula, *operands: str) -> None:
-        a, b = (self._wide[operand] for operand in operands)
+    def _apply(self, name: str, formula: Formula, a: str, b: str) -> None:
         self._wide[name] = out = self._empty(name, self._layout.working)
-        row = kernels.apply(formula, a, b, *self._scales, out)
+        row = kernels.apply(formula, self._wide[a], self._wide[b], *self._scales, out)
         if row is not None:
             # A bad input always spoils the result, so inputs are only searched after a failure.
-            self._check_inputs(*operands)
+            self._check_inputs(a, b)
             raise rules.overflow(name, self._job.describe(row), self._layout.working)
 
     def _round(self, name: str) -> None:

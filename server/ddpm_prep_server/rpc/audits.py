@@ -5,6 +5,7 @@ from ddpm_prep._audit.step import TENSORS, read_step
 from ddpm_prep._core import rules
 from ddpm_prep._core.denoising import Denoising
 from ddpm_prep._core.info import Limits
+from ddpm_prep._core.layout import forms
 from ddpm_prep._core.schedules.levels import Levels
 from ddpm_prep._wire import codec, framing
 from ddpm_prep.errors import InvalidInput
@@ -18,7 +19,7 @@ def answer(call: Incoming, limits: Limits) -> bytes:
     request, payloads = framing.decode(audit_pb2.AuditRequest, call.only_message())
     tensors = fields.read_tensors(request, TENSORS, payloads)
     if tensors:
-        count = fields.read_batch_shape(next(iter(tensors)), tensors, limits)[0]
+        count = fields.read_count(next(iter(tensors)), forms(tensors), limits)
         limits.check("max_piece_samples", "the number of samples", count)
     schedule = fields.read_schedule(request, limits)
     denoising = Denoising.read(schedule, codec.read_prediction_type(request.prediction_type))

@@ -35,7 +35,8 @@ class Incoming:
         self._messages = messages
 
     def only_message(self) -> bytes:
-        message = next(self.messages(), None)
+        self.ticket.expect_request(self.largest)
+        message = self._next_message()
         if message is None:
             raise errors.InvalidInput("the call has no request message")
         if len(message) < self.largest:
@@ -44,17 +45,21 @@ class Incoming:
 
     def messages(self) -> Iterator[bytes]:
         self.ticket.expect_request(self.largest)
+        return iter(self._next_message, None)
+
+    def _next_message(self) -> bytes | None:
         try:
-            for message in self._messages:
-                metrics.RECEIVED_BYTES.inc(len(message))
-                if len(message) > self.largest:
-                    raise errors.InvalidInput(
-                        f"the request has {len(message)} bytes but its header "
-                        f"{channel.SIZE_HEADER} says {self.largest}"
-                    )
-                yield message
+            message = next(self._messages, None)
         except grpc.RpcError:
             raise Cancelled("the call ended before its request arrived") from None
+        size = len(message or b"")
+        metrics.RECEIVED_BYTES.inc(size)
+        if size > self.largest:
+            raise errors.InvalidInput(
+                f"the request has {size} bytes but its header {channel.SIZE_HEADER} says "
+                f"{self.largest}"
+            )
+        return message
 
 
 Serve = Callable[[Incoming], bytes]
@@ -86,13 +91,11 @@ class Gate:
 
         def handle(messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
             ticket = Ticket(self._admission)
-            context.add_callback(lambda: ticket.end())  # that of the message in hand
+            context.add_callback(lambda: ticket.end())  # that of the message in hand, or the next
             self._lines[context] = time.monotonic()
             try:
                 for message in messages:
-                    self._lines[context], ticket = None, Ticket(self._admission)
-                    if not context.is_active():
-                        return
+                    self._lines[context] = None
                     call = Incoming(method, iter([message]), context.peer, ticket)
                     call.is_last = len(self._lines) > self._max_lines
                     yield _answer(call, serve, context, _line_size(message))
@@ -100,7 +103,7 @@ class Gate:
                     if call.is_last:
                         return
                     del call, message
-                    self._lines[context] = time.monotonic()
+                    self._lines[context], ticket = time.monotonic(), Ticket(self._admission)
             except grpc.RpcError:  # The caller has gone.
                 return
             finally:
@@ -155,7 +158,7 @@ def _answer(
         status = statuses.report(call.method, context, error)
         error.__traceback__ = None  # Its frames hold the call's arrays, in a reference cycle.
     finally:
-        call.ticket.release_when_ended()
+        call.ticket.when_ended(call.ticket.release)
         _series(call.method)[1].observe(time.monotonic() - began)
     context.abort(*status)
 

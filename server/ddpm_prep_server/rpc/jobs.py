@@ -3,41 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ddpm_prep._core import rules
-from ddpm_prep._core.conditioning import Conditioning, Prompts
+from ddpm_prep._core.conditioning import UNCONDITIONED, Conditioning, Prompts
 from ddpm_prep._core.denoising import Denoising, Seed
 from ddpm_prep._core.image_set import ImageSet
 from ddpm_prep._core.info import Limits, ModelInfo
+from ddpm_prep._core.layout import forms
 from ddpm_prep._wire import codec, framing
 from ddpm_prep.errors import InvalidInput
 from ddpm_prep.v1 import prep_pb2
 from ddpm_prep_server.compute import sampling
 from ddpm_prep_server.compute.job import Drawn, Job
 from ddpm_prep_server.rpc import fields
+from ddpm_prep_server.rpc.layouts import Layouts
 from ddpm_prep_server.sharing.admission import Ticket
 
 _PREDICTIONS = ("source_prediction", "adapted_prediction")
 
 
-@dataclass(frozen=True)
 class JobReader:
-    models: Mapping[str, ModelInfo]
-    limits: Limits
+    def __init__(self, models: Mapping[str, ModelInfo], limits: Limits) -> None:
+        self.models, self.limits = models, limits
+        self._layouts = Layouts(models, limits)
 
     def prepare(self, request: prep_pb2.PrepareRequest, payloads: framing.Payloads) -> Job:
         seed = Seed(request.seed, request.first_position) if request.HasField("seed") else None
         rules.check_noise_or_seed(request.HasField("noise"), seed is not None)
-        return self._from_tensors(request, payloads, ("images", "noise"), seed)
+        return self._from_tensors(request, payloads, ("images", "noise", *_PREDICTIONS), seed)
 
     def reconstruct(self, request: prep_pb2.ReconstructRequest, payloads: framing.Payloads) -> Job:
         branches: tuple[Any, ...] = (*_PREDICTIONS, "model")
         rules.check_some_branch(any(map(request.HasField, branches)))
-        return self._from_tensors(request, payloads, ("x_t",), None)
+        return self._from_tensors(request, payloads, ("x_t", *_PREDICTIONS), None)
 
     def draw(self, request: prep_pb2.DrawRequest, image_set: ImageSet, ticket: Ticket) -> Job:
         """The job holds copies of its images, so that it keeps no evicted set alive."""
@@ -48,12 +49,12 @@ class JobReader:
         stop = request.timestep_stop if request.HasField("timestep_stop") else None
         weights = fields.read_weights(request, self.limits)
         choices = denoising.choices(request.timestep_start, stop, weights)
-        given = Conditioning()
+        given = UNCONDITIONED
         if denoising.model:
             its_own = image_set.source_conditions, image_set.source_prompts
             given = denoising.for_source(image_set.for_trainer, *its_own)
-        inputs = {"images": image_set.images}
-        layout = fields.read_layout(request, denoising, inputs, count, True, self.limits)
+        images = "images", (count, *image_set.shape[1:]), image_set.images.dtype
+        layout = self._layouts.read(request.reply, "images", (images,), denoising.model, True)
         row_bytes = sum(rows[0].nbytes for rows in (image_set.images, *given.arrays.values()))
         row_bytes += image_set.prompt_bytes if given.prompts else 0
         ticket.expect_request(ticket.nbytes + 2 * count * row_bytes)
@@ -94,19 +95,14 @@ class JobReader:
     def _from_tensors(
         self, request: Any, payloads: framing.Payloads, names: tuple[str, ...], seed: Seed | None
     ) -> Job:
-        inputs = fields.read_tensors(request, (*names, *_PREDICTIONS), payloads)
-        count, first_index = (
-            fields.read_batch_shape(names[0], inputs, self.limits)[0],
-            request.first_index,
-        )
+        inputs = fields.read_tensors(request, names, payloads)
         denoising = self._denoising(request)
         if denoising.model and "source_prediction" in inputs:
             raise InvalidInput("give at most one of source_prediction and model; got both")
-        if request.conditions and not denoising.model:
-            raise InvalidInput("conditions were given without a model to pass them to")
-        layout = fields.read_layout(request, denoising, inputs, count, bool(seed), self.limits)
-        if "noise" in inputs:
-            rules.check_noise(inputs["noise"].shape, layout.shape, layout.encodes)
+        layout = self._layouts.read(
+            request.reply, names[0], forms(inputs), denoising.model, seed is not None
+        )
+        count, first_index = layout.shape[0], request.first_index
         for name in _PREDICTIONS:
             if name in inputs:
                 inputs[name] = rules.mean_channels(name, inputs[name], layout.shape)
@@ -123,11 +119,7 @@ class JobReader:
             entries = sampling.timesteps(seed.key, positions, denoising.choices(weights=weights))
             timesteps = denoising.required_schedule().times[entries]
         levels = denoising.levels(count, alpha_bar_t, timesteps, first_index)
-        denoising.check_takes_prompts(bool(request.prompts))
-        given = Conditioning(
-            fields.read_conditions("conditions", request.conditions, count, first_index),
-            fields.read_prompts(request, "prompts", count, first_index),
-        )
+        given = _read_conditioning(request, denoising, count)
         return Job(layout, denoising, levels, inputs, given, seed, first_index)
 
     def _denoising(self, request: Any) -> Denoising:
@@ -138,3 +130,15 @@ class JobReader:
         rules.check_model_name(request.model.name, self.models)
         model = self.models[request.model.name]
         return Denoising.read(schedule, prediction_type or model.schedule.prediction_type, model)
+
+
+def _read_conditioning(request: Any, denoising: Denoising, count: int) -> Conditioning:
+    if not (request.conditions or request.prompts):
+        return UNCONDITIONED
+    if request.conditions and not denoising.model:
+        raise InvalidInput("conditions were given without a model to pass them to")
+    denoising.check_takes_prompts(bool(request.prompts))
+    return Conditioning(
+        fields.read_conditions("conditions", request.conditions, count, request.first_index),
+        fields.read_prompts(request, "prompts", count, request.first_index),
+    )

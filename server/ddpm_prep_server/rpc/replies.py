@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from io import BytesIO
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from ddpm_prep._core import rules
 from ddpm_prep._core.formulas import Tensors
-from ddpm_prep._core.layout import Layout
+from ddpm_prep._core.layout import REMEMBERED, Layout
 from ddpm_prep._wire import codec, framing
 from ddpm_prep.errors import InvalidInput
 from ddpm_prep.v1 import prep_pb2
@@ -17,20 +18,23 @@ from ddpm_prep_server.compute import pipeline
 from ddpm_prep_server.compute.job import Job, Source
 
 _BYTES_PER_SAMPLE, _OVERHEAD = 40, 512
-_IN_PLACE_BYTES = 64 << 10  # Copying a smaller tensor is quicker than laying the reply out.
 
 
+@lru_cache(REMEMBERED)
 def size(layout: Layout, as_values: bool) -> int:
-    elements = sum(math.prod(layout.shape_of(name)) for name in layout.outputs)
-    tensors = elements * (8 if as_values else layout.result.itemsize)
+    tensors = sum(math.prod(layout.shape_of(name)) for name in layout.outputs) * (
+        8 if as_values else layout.result.itemsize
+    )
     return tensors + layout.shape[0] * _BYTES_PER_SAMPLE + _OVERHEAD
 
 
 def working_bytes(job: Job, as_values: bool) -> int:
     """The most that `write` allocates."""
     layout, count = job.layout, job.layout.shape[0]
-    copied = sum(a.dtype != layout.working or not a.flags.contiguous for a in job.inputs.values())
-    elements = (copied + bool(job.seed) + len(layout.outputs | {"x_t"})) * layout.elements
+    arrays = (job.seed is not None) + len(layout.outputs) + ("x_t" not in layout.outputs)
+    for array in job.inputs.values():
+        arrays += array.dtype != layout.working or not array.flags.contiguous
+    elements = arrays * layout.elements
     conditions = 0
     if model := job.denoising.model:  # Its inputs and outputs are copied on the way, and cached.
         vae_runs = layout.encodes + ("source_pixels" in layout.outputs)
@@ -44,33 +48,38 @@ def working_bytes(job: Job, as_values: bool) -> int:
 
 def places(job: Job, spans: framing.Payloads) -> Tensors:
     """The arrays in a client's region that the outputs go to."""
-    layout, found = job.layout, {}
+    layout = job.layout
+    found: Tensors = {}
     for name in spans.keys() - job.inputs.keys() - layout.outputs:
         raise InvalidInput(
             f"spans has {rules.brief(name)}, which is neither an input nor an output"
         )
     for name in layout.outputs:
-        shape = layout.shape_of(name)
-        needed, given = math.prod(shape) * layout.result.itemsize, len(spans.get(name, b""))
+        needed, given = layout.bytes_of(name), len(spans.get(name, b""))
         if given != needed:
             raise InvalidInput(
                 f"the span of {name} has {given} bytes but the tensor needs {needed}"
             )
-        found[name] = np.frombuffer(spans[name], layout.result).reshape(shape)
+        found[name] = np.ndarray(layout.shape_of(name), layout.result, spans[name])
     return found
 
 
 def write(
-    job: Job, source: Source | None, response: Any, as_values: bool, shared: Tensors | None
+    job: Job,
+    source: Source | None,
+    response: Any,
+    options: prep_pb2.ReplyOptions,
+    shared: Tensors | None,
 ) -> bytes:
     """Run the job. Returns `response`, serialized, with the result as its batch."""
-    _describe(job, response.batch)
+    batch, as_values = response.batch, options.as_values
+    _describe(job, batch, options.omit_scales)
     if shared:
         for name, array in pipeline.run(job, source, shared).items():
-            codec.describe(getattr(response.batch, name), array.shape, array.dtype)
-    elif as_values or job.layout.elements * job.layout.result.itemsize < _IN_PLACE_BYTES:
+            codec.describe(getattr(batch, name), array.shape, array.dtype)
+    elif as_values or job.layout.elements * job.layout.result.itemsize < framing.SMALL_BYTES:
         for name, array in pipeline.run(job, source).items():
-            codec.write_tensor(getattr(response.batch, name), array, as_values)
+            codec.write_tensor(getattr(batch, name), array, as_values)
     else:
         # gRPC sends only bytes, and joining finished arrays into them would be one more copy.
         # A BytesIO hands its buffer over without a copy once no view of it is left.
@@ -81,12 +90,13 @@ def write(
     return bytes(response.SerializeToString())
 
 
-def _describe(job: Job, batch: prep_pb2.Batch) -> None:
+def _describe(job: Job, batch: prep_pb2.Batch, omit_scales: bool) -> None:
     levels = job.levels
-    batch.signal_scale.extend(levels.signal_scale.ravel().tolist())
-    batch.noise_scale.extend(levels.noise_scale.ravel().tolist())
-    if levels.alpha_bar_t is not None:
-        batch.alpha_bar_t.extend(levels.alpha_bar_t.tolist())
+    if not omit_scales:
+        codec.write_numbers(batch, "signal_scale", levels.signal_scale)
+        codec.write_numbers(batch, "noise_scale", levels.noise_scale)
+        if levels.alpha_bar_t is not None:
+            codec.write_numbers(batch, "alpha_bar_t", levels.alpha_bar_t)
     if levels.timesteps is not None:
         codec.write_timesteps(batch, levels.timesteps)
     batch.prediction_type = codec.PREDICTION_TYPE_CODES[job.denoising.prediction_type]
@@ -94,8 +104,8 @@ def _describe(job: Job, batch: prep_pb2.Batch) -> None:
         batch.model_fingerprint, batch.model_precision = model.fingerprint, model.precision
         batch.model_full_fingerprint = model.full_fingerprint
     if job.drawn:
-        batch.image_indices.extend(job.drawn.image_indices.tolist())
-        batch.flipped.extend(job.drawn.flipped.tolist())
+        codec.write_numbers(batch, "image_indices", job.drawn.image_indices)
+        codec.write_numbers(batch, "flipped", job.drawn.flipped)
 
 
 @dataclass
@@ -112,9 +122,7 @@ def _lay_out(response: Any, layout: Layout) -> tuple[BytesIO, Tensors]:
     gaps = {}
     for name in layout.outputs:
         codec.describe(getattr(response.batch, name), layout.shape_of(name), layout.result)
-        gaps[f"batch.{name}"] = _Gap(
-            name, math.prod(layout.shape_of(name)) * layout.result.itemsize
-        )
+        gaps[f"batch.{name}"] = _Gap(name, layout.bytes_of(name))
     parts = framing.splice(response, gaps)
     reply = BytesIO(bytes(sum(map(len, parts))))
     rest, arrays = reply.getbuffer(), {}

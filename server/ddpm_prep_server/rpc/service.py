@@ -49,16 +49,17 @@ class Service:
 
     def keep_open(self, call: Incoming) -> bytes:
         envelope, lifted = framing.decode(prep_pb2.KeepOpenRequest, call.only_message())
-        response, field = prep_pb2.KeepOpenResponse(last=call.is_last), envelope.WhichOneof("call")
+        response, field = prep_pb2.KeepOpenResponse(), envelope.WhichOneof("call")
         if field is None:
             raise InvalidInput("the message has none of prepare, reconstruct, draw and share")
         if field == "share":
-            call.is_last = response.last = False  # The message that it is for comes next.
+            call.is_last = False  # The message that it is for comes next.
             response.server_id = self._server_id
             if region := self.regions.create(envelope.share.size):
                 response.region.CopyFrom(region)
             return response.SerializeToString()
         call.method, request = field.capitalize(), getattr(envelope, field)
+        response.last = call.is_last
         payloads = {path.removeprefix(f"{field}."): data for path, data in lifted.items()}
         if not (envelope.region or envelope.spans):
             job = self._job(call, request, payloads)
@@ -87,15 +88,15 @@ class Service:
         self, call: Incoming, request: Any, job: Job, response: Any, places: Tensors | None = None
     ) -> bytes:
         """Wait for memory, and for a turn if the job needs a model, and then run it."""
-        as_values, source = request.reply.as_values, None
-        needed = replies.working_bytes(job, as_values)
+        options, source = request.reply, None
+        needed = replies.working_bytes(job, options.as_values)
         if model := job.denoising.model:
             self._host.models[model.name].check(job.layout.shape, job.conditioning)
             source = self._wait_for_model(call, request.model, needed, job)
             response.batch.server_name = self._info.server_name
             response.batch.prompt_cut = source.cuts_any(job.conditioning.prompts or ())
         call.ticket.reserve(needed)
-        return replies.write(job, source, response, as_values, places)
+        return replies.write(job, source, response, options, places)
 
     def _wait_for_model(
         self, call: Incoming, named: prep_pb2.ModelCall, needed: int, job: Job | None
@@ -104,7 +105,7 @@ class Service:
         ticket = call.ticket
         ticket.check_room(needed)
         place = Place(fields.read_caller(named, call.peer()), ticket.nbytes, needed)
-        ticket.keep(self._turns.holding(place, ticket.ended))
+        ticket.keep(self._turns.holding(place, ticket.when_ended))
         return SharedSource(self._host.models[named.name], job, place, self._turns, self._cache)
 
     def _embed(self, call: Incoming) -> bytes:

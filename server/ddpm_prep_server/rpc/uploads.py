@@ -11,6 +11,7 @@ from ddpm_prep._core.conditioning import Prompts, text_bytes
 from ddpm_prep._core.formulas import HostArray
 from ddpm_prep._core.image_set import ImageSet
 from ddpm_prep._core.info import Limits
+from ddpm_prep._core.layout import forms
 from ddpm_prep._wire import framing
 from ddpm_prep.errors import InvalidInput
 from ddpm_prep.v1 import prep_pb2
@@ -90,7 +91,7 @@ def _read(piece: Piece, first_index: int, limits: Limits) -> _Columns:
     message, data = piece
     payloads: framing.Payloads = {} if data is None else {"images": data}
     tensors = fields.read_tensors(message, ("images",), payloads)
-    count = fields.read_batch_shape("images", tensors, limits)[0]
+    count = fields.read_count("images", forms(tensors), limits)
     limits.check("max_set_images", "the number of images", count)
     rules.check_finite("images", tensors["images"], first_index)
     arrays = {_IMAGES: tensors["images"]}

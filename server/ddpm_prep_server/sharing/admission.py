@@ -7,12 +7,11 @@ read can finish.
 
 import threading
 import time
-from concurrent.futures import Future, InvalidStateError
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from ddpm_prep._core.info import Limits
 from ddpm_prep.errors import Busy, TooLarge
-from ddpm_prep_server.sharing.cancellation import Ended
 from ddpm_prep_server.telemetry import metrics
 
 _PATIENCE_S = 1.0
@@ -22,7 +21,8 @@ class Admission:
     def __init__(self, limits: Limits) -> None:
         self._budget = limits.max_bytes_in_flight
         self._used = 0
-        self._freed = threading.Condition()
+        self._lock = threading.Lock()
+        self._freed = threading.Condition(self._lock)
         metrics.BYTES_IN_FLIGHT.set_function(lambda: self._used)
 
     def check_size(self, nbytes: int) -> None:
@@ -33,24 +33,25 @@ class Admission:
             )
 
     def resize(self, ticket: "Ticket", nbytes: int, *, arriving: bool = False) -> None:
-        self.check_size(nbytes)
         ceiling = self._budget // 2 if arriving else self._budget
-
-        def fits() -> bool:
-            others = self._used - ticket.nbytes
-            return nbytes <= ticket.nbytes or others == 0 or others + nbytes <= ceiling
-
-        with self._freed:
-            if not fits():
-                began = time.monotonic()
-                admitted = self._freed.wait_for(fits, _PATIENCE_S)
-                metrics.ADMISSION_SECONDS.inc(time.monotonic() - began)
-                if not admitted:
-                    raise Busy(f"the server is busy: max_bytes_in_flight is {self._budget}")
-            if nbytes < ticket.nbytes:
+        with self._lock:
+            if nbytes <= ticket.nbytes:
                 self._freed.notify_all()
+            elif self._used - ticket.nbytes + nbytes > ceiling:
+                self._wait_for_room(ticket, nbytes, ceiling)
             self._used += nbytes - ticket.nbytes
             ticket.nbytes = nbytes
+
+    def _wait_for_room(self, ticket: "Ticket", nbytes: int, ceiling: int) -> None:
+        """A call that is alone may pass the ceiling, though not the budget."""
+        self.check_size(nbytes)
+        began, most_of_others = time.monotonic(), max(ceiling - nbytes, 0)
+        fits = self._freed.wait_for(
+            lambda: self._used - ticket.nbytes <= most_of_others, _PATIENCE_S
+        )
+        metrics.ADMISSION_SECONDS.inc(time.monotonic() - began)
+        if not fits:
+            raise Busy(f"the server is busy: max_bytes_in_flight is {self._budget}")
 
 
 class Ticket:
@@ -58,8 +59,9 @@ class Ticket:
 
     def __init__(self, admission: Admission) -> None:
         self.nbytes = 0
-        self.ended: Ended = Future()
         self._admission = admission
+        self._lock = threading.Lock()
+        self._at_the_end: list[Callable[[], None]] | None = []  # None once that has come
         self._kept: AbstractContextManager[None] | None = None
 
     def expect_request(self, nbytes: int) -> None:
@@ -78,13 +80,18 @@ class Ticket:
 
     def end(self) -> None:
         """The reply has left, or never will."""
-        with suppress(InvalidStateError):
-            self.ended.set_result(None)
+        with self._lock:
+            actions, self._at_the_end = self._at_the_end, None
+        for action in actions or ():
+            action()
 
-    def release_when_ended(self) -> None:
-        self.ended.add_done_callback(self._release)
+    def when_ended(self, action: Callable[[], None]) -> None:
+        with self._lock:
+            if self._at_the_end is not None:
+                return self._at_the_end.append(action)
+        action()
 
-    def _release(self, _: Ended) -> None:
+    def release(self) -> None:
         self._admission.resize(self, 0)
         if self._kept:
             self._kept.__exit__(None, None, None)

@@ -17,7 +17,7 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -29,7 +29,7 @@ from ddpm_prep._core.formulas import Tensors
 from ddpm_prep._core.info import Limits
 from ddpm_prep.errors import Error, TooLarge
 from ddpm_prep_server.models.stage import Inputs, Stage
-from ddpm_prep_server.sharing.cancellation import Cancelled, Ended, TurnedAway
+from ddpm_prep_server.sharing.cancellation import Cancelled, TurnedAway
 from ddpm_prep_server.telemetry import logs, metrics
 
 if TYPE_CHECKING:
@@ -92,7 +92,9 @@ class Turns:
             threading.Thread(target=self._work, args=(lane,), name="model", daemon=True).start()
 
     @contextmanager
-    def holding(self, place: Place, ended: Ended) -> Iterator[None]:
+    def holding(
+        self, place: Place, when_ended: Callable[[Callable[[], None]], None]
+    ) -> Iterator[None]:
         """Stand in line for the length of the block, which starts once the call may allocate."""
         try:
             with self._changed:
@@ -102,8 +104,8 @@ class Turns:
                 bisect.insort(self._line, place, key=lambda other: other.caller.sequence)
                 self._admit()
                 self._make_room()
-            ended.add_done_callback(
-                lambda _: self._dismiss(place, Cancelled("the call ended before its turn came"))
+            when_ended(
+                lambda: self._dismiss(place, Cancelled("the call ended before its turn came"))
             )
             place.admitted.result()
             yield

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,34 +12,43 @@ from ddpm_prep._core.dtypes import BOOL, FLOAT64, DType
 from ddpm_prep._core.formulas import HostArray
 from ddpm_prep.errors import InvalidInput
 
+_FEW = 32  # On so few values Python is quicker than NumPy.
 
-@dataclass(frozen=True)
+
 class Levels:
-    """One row per sample. The scales are float64, shaped [batch, 1, 1, 1].
+    """One row per sample. The scales follow from `alpha_bar_t` or from a flow's `sigma`."""
 
-    Nothing is computed from `alpha_bar_t`: it is kept to be handed back.
-    """
-
-    signal_scale: HostArray
-    noise_scale: HostArray
-    timesteps: HostArray | None
-    alpha_bar_t: HostArray | None
-
-    @classmethod
-    def of_alpha_bar(cls, alpha_bar_t: HostArray, timesteps: HostArray | None = None) -> Levels:
-        return cls(*formulas.scales(alpha_bar_t, FLOAT64), timesteps, alpha_bar_t)
+    def __init__(
+        self,
+        timesteps: HostArray | None,
+        alpha_bar_t: HostArray | None,
+        sigma: HostArray | None = None,
+    ) -> None:
+        self.timesteps, self.alpha_bar_t, self._sigma = timesteps, alpha_bar_t, sigma
 
     @classmethod
     def concatenate(cls, parts: Sequence[Levels]) -> Levels:
-        columns = zip(*(vars(part).values() for part in parts), strict=True)
-        joined: list[Any] = [
+        joined = [
             None if any(rows is None for rows in column) else np.concatenate(column)
-            for column in columns
+            for column in zip(*(part._columns() for part in parts), strict=True)
         ]
         return cls(*joined)
 
+    @property
+    def signal_scale(self) -> HostArray:
+        return self.scales(FLOAT64)[0]
+
+    @property
+    def noise_scale(self) -> HostArray:
+        return self.scales(FLOAT64)[1]
+
     def scales(self, dtype: DType) -> tuple[HostArray, HostArray]:
-        return self.signal_scale.astype(dtype), self.noise_scale.astype(dtype)
+        """Each shaped [batch, 1, 1, 1]."""
+        if self.alpha_bar_t is not None:
+            return formulas.scales(self.alpha_bar_t, dtype)
+        assert self._sigma is not None
+        sigma = self._sigma.reshape(-1, 1, 1, 1)
+        return (1 - sigma).astype(dtype), sigma.astype(dtype)
 
     def describe(self, row: int) -> str:
         if self.timesteps is not None:
@@ -48,8 +56,10 @@ class Levels:
         return f"alpha_bar_t {self.signal_scale[row].item() ** 2:g}"
 
     def __getitem__(self, rows: slice) -> Levels:
-        parts: list[Any] = [None if array is None else array[rows] for array in vars(self).values()]
-        return Levels(*parts)
+        return Levels(*[None if column is None else column[rows] for column in self._columns()])
+
+    def _columns(self) -> tuple[Any, ...]:
+        return self.timesteps, self.alpha_bar_t, self._sigma
 
 
 class PerSample:
@@ -59,19 +69,25 @@ class PerSample:
         values = arrays.to_host(name, given)
         if values.dtype == BOOL:
             raise InvalidInput(f"{name} holds booleans; it must hold numbers")
-        if values.shape not in ((), (1,), (count,)):
-            raise InvalidInput(
-                f"{name} has shape {list(values.shape)} for {count} samples; "
-                "it must be one value, or one per sample"
-            )
-        self.values = values if values.shape == (count,) else values.repeat(count)
-        self._name, self._first_index = name, first_index
+        if values.shape != (count,):
+            if values.shape not in ((), (1,)):
+                raise InvalidInput(
+                    f"{name} has shape {list(values.shape)} for {count} samples; "
+                    "it must be one value, or one per sample"
+                )
+            values = values.repeat(count)
+        self._given, self._name, self._first_index = values, name, first_index
+        self.values = values.astype(FLOAT64)
 
-    def require(self, valid: Callable[[float], bool], rule: str) -> None:
-        # Batches are short, and on short arrays NumPy's reductions are slower than Python's.
-        given = self.values.tolist()
-        if not all(map(valid, given)):
-            row = list(map(valid, given)).index(False)
-            raise InvalidInput(
-                f"{self._name} is {given[row]} for sample {self._first_index + row}; {rule}"
-            )
+    def require(self, valid: Callable[[Any], Any], rule: str) -> None:
+        """`valid` takes one value or an array of them."""
+        if len(self.values) <= _FEW and all(map(valid, self.values.tolist())):
+            return
+        with np.errstate(invalid="ignore"):
+            are_valid = valid(self.values)
+        if not are_valid.all():
+            self.refuse(int(are_valid.argmin()), rule)
+
+    def refuse(self, row: int, rule: str) -> None:
+        value, sample = self._given[row].item(), self._first_index + row
+        raise InvalidInput(f"{self._name} is {value} for sample {sample}; {rule}")

@@ -101,10 +101,11 @@ class Schedule:
         """What timesteps mean. All else works from the two scales and the time."""
         last = len(self) - 1
         timesteps.require(
-            lambda t: 0 <= t <= last and t % 1 == 0, f"it must be an integer from 0 to {last}"
+            lambda t: (t >= 0) & (t <= last) & (t % 1 == 0),
+            f"it must be an integer from 0 to {last}",
         )
         entries = timesteps.values.astype(INT64)
-        return Levels.of_alpha_bar(self.alpha_bar[entries], entries)
+        return Levels(entries, self.alpha_bar[entries])
 
     def agrees_with(self, other: Schedule) -> bool:
         """Whether the noise levels are the same, but for a table that was computed in float32."""
@@ -184,10 +185,10 @@ class FlowSchedule(Schedule):
         return shift * sigma / (1 + (shift - 1) * sigma)
 
     def levels(self, timesteps: PerSample) -> Levels:
-        times = timesteps.values.astype(FLOAT64)
-        timesteps.require(lambda t: 0 <= t <= self.SPAN, f"it must be from 0 to {self.SPAN}")
-        sigma = times.reshape(-1, 1, 1, 1) / self.SPAN
-        return Levels(1 - sigma, sigma, times, None)
+        timesteps.require(
+            lambda t: (t >= 0) & (t <= self.SPAN), f"it must be from 0 to {self.SPAN}"
+        )
+        return Levels(timesteps.values, None, timesteps.values / self.SPAN)
 
     def agrees_with(self, other: Schedule) -> bool:
         """A timestep means the same on every flow: the table only says which are drawn."""
