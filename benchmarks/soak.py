@@ -1,4 +1,7 @@
-"""20,000 mixed calls from 8 clients, a tenth cancelled and a tenth invalid. Exits 1 on a fault."""
+"""20,000 mixed calls from 8 clients, a tenth cancelled and a tenth invalid. Exits 1 on a fault.
+
+With the argument `wire`, the clients share no memory.
+"""
 
 import random
 import sys
@@ -27,8 +30,9 @@ INPUTS = [normal(3, *shape) for shape in SHAPES]
 class Caller:
     """Each public method makes one kind of call, and says whether the outcome was right."""
 
-    def __init__(self, server, seed):
-        self.client, self.stub, self.random = server.client(), server.stub(), random.Random(seed)
+    def __init__(self, server, seed, shared_memory):
+        self.client = server.client(shared_memory=shared_memory)
+        self.stub, self.random = server.stub(), random.Random(seed)
 
     def run(self, count):
         kinds = [self.prepare] * 3 + [self.reconstruct, self.hosted, self.hosted]
@@ -84,7 +88,7 @@ class Caller:
         )
 
 
-def main():
+def main(shared_memory):
     torch.set_num_threads(1)
     outcomes, levels = Counter(), []
     # Small budgets, so that both stores are full and evicting early in the run.
@@ -94,19 +98,25 @@ def main():
         "--max-cache-bytes=16MiB",
     ]
     with Server(*options) as server, ThreadPoolExecutor(CLIENTS) as pool:
-        callers, process = [Caller(server, seed) for seed in range(CLIENTS)], server.process
+        callers, process = (
+            [Caller(server, seed, shared_memory) for seed in range(CLIENTS)],
+            server.process,
+        )
 
         def stages():
             for stage in range(1, STAGES + 1):
                 for counts in pool.map(lambda c: c.run(CALLS // STAGES // CLIENTS), callers):
                     outcomes.update(counts)
-                wait_until(lambda: server.metric("bytes_in_flight") == 0)
+                regions = server.metric("shared_memory_bytes")
+                for held in "bytes_in_flight", "shared_memory_bytes":
+                    wait_until(lambda held=held: server.metric(held) == 0)
                 levels.append(
                     (process.memory_info().rss >> 20, process.num_threads(), process.num_fds())
                 )
-                yield stage * CALLS // STAGES, *levels[-1]
+                yield stage * CALLS // STAGES, int(regions) >> 20, *levels[-1]
 
-        table("The server, at rest", ["Calls", "Memory, MiB", "Threads", "Descriptors"], stages())
+        header = ["Calls", "Regions under load, MiB", "Memory, MiB", "Threads", "Descriptors"]
+        table("The server, once it is at rest", header, stages())
         faults = {code: server.metric("calls_total", code=code) for code in ("INTERNAL", "UNKNOWN")}
         print(
             f"\nThe server saw {server.metric('calls_total', code='CANCELLED'):.0f} cancellations."
@@ -119,4 +129,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(shared_memory=sys.argv[1:] != ["wire"])

@@ -103,15 +103,21 @@ FAILING = "--model=tiny=tests.support.factories:failing", "--device=cpu"
 
 
 def test_a_lost_device_hands_its_calls_to_another_replica(host):
-    with Server(*FAILING) as failing, Client(f"ipv4:{host.address},{failing.address}") as client:
+    address = f"127.0.0.1:{free_port()}"
+    with Client(f"ipv4:{host.address},{address}") as client:
+
+        def is_right():
+            batch = client.prepare(pixels(1, 3, 4, 4), seed=0, timesteps=3, source="tiny")
+            return np.isfinite(batch.source_x0_hat).all()
 
         def right_until_the_fault():
-            batch = client.prepare(pixels(1, 3, 4, 4), seed=0, timesteps=3, source="tiny")
-            assert np.isfinite(batch.source_x0_hat).all()
+            assert is_right()
             return failing.events("device lost")
 
-        wait_until(right_until_the_fault)
-        assert failing.process.wait(30) == 1
+        assert is_right()  # The client holds all replicas to the model that it meets first.
+        with Server(*FAILING, listen=address) as failing:
+            wait_until(right_until_the_fault)
+            assert failing.process.wait(30) == 1
 
 
 def test_device_errors_are_the_servers_fault_and_a_fatal_input_is_not_repeated():

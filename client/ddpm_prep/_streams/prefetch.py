@@ -20,10 +20,13 @@ class Prefetcher:
         self._connection, self._depth = connection, depth
         self._spare_calls = 0 if exact else WIDTH - 1
         self._caller_id = os.urandom(16).hex()  # Each stream takes its own turns at a model.
-        self._window = Window(connection, first_alone=True)
+        self.seconds_waiting = 0.0
+        self._open()
+
+    def _open(self) -> None:
+        self._window = Window(self._connection, first_alone=True)
         self._ahead: dict[int, tuple[Assembly, list[Task]]] = {}
         self.close = weakref.finalize(self, self._window.close)
-        self.seconds_waiting = 0.0
 
     def take(self, step: int, order_of: Callable[[int], Order | None]) -> Batch | None:
         """A step's batch, with the next ones under way. None, like its order, past the end.
@@ -55,8 +58,7 @@ class Prefetcher:
         """Cancel and forget every step. A prefetcher that was closed stays so."""
         if self._ahead and self.close.alive:
             self.close()
-            self._window, self._ahead = Window(self._connection, first_alone=True), {}
-            self.close = weakref.finalize(self, self._window.close)
+            self._open()
 
     def _start(self, step: int, order_of: Callable[[int], Order | None]) -> bool:
         if order := order_of(step):
