@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -166,6 +167,35 @@ for batch in stream:
             trainer.send_signal(signal.SIGINT if ending == "interrupt" else signal.SIGKILL)
         assert trainer.wait(5) == {"break": 0, "interrupt": -2, "kill": -9}[ending]
     wait_until(lambda: host.metric("model_calls_waiting") == host.metric("bytes_in_flight") == 0, 2)
+
+
+def test_ctrl_c_in_prepare_withdraws_the_call_and_spares_the_client(host):
+    code = """
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+images = np.zeros((1, 3, 4, 4), np.uint8)
+input("ready\\n")
+try:
+    client.prepare(images, seed=0, source="sleeper")
+except KeyboardInterrupt:
+    input(f"{len(client.prepare(images, seed=0, alpha_bar_t=0.5))}\\n")
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    command = [sys.executable, "-c", PREAMBLE + code, host.address]
+    with subprocess.Popen(command, **pipes) as trainer, host.client() as client:
+        assert trainer.stdout.readline() == b"ready\n"
+        slow = {"seed": 0, "source": "sleeper", "conditions": {"per_pass": np.array([3.0])}}
+        with ThreadPoolExecutor() as pool:
+            ahead = pool.submit(client.prepare, pixels(1, 3, 4, 4), **slow)
+            wait_until(lambda: host.metric("model_calls_waiting") == 1)
+            trainer.stdin.write(b"\n")
+            wait_until(lambda: host.metric("model_calls_waiting") == 2)
+            trainer.send_signal(signal.SIGINT)
+            assert trainer.stdout.readline() == b"1\n"
+            wait_until(lambda: host.metric("model_calls_waiting") < 2)
+            assert not ahead.done()
+        trainer.stdin.write(b"\n")
+    assert trainer.returncode == 0
 
 
 def test_two_gloo_ranks_see_the_samples_of_one(server, unbroken, tmp_path):

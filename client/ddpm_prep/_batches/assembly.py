@@ -52,7 +52,7 @@ class Assembly:
         self._forms = layout.forms(order.inputs)
         self._cargo = cargo_of(self._forms, order.layout, self._outputs, count)
         shared = routes.would_share(connection, self._cargo)
-        if streamed and not shared:
+        if streamed and not connection.shares_memory:  # On one host, bytes cost less than that.
             self._outputs, self._derived = deriving.split(order)
             self._cargo = cargo_of(self._forms, order.layout, self._outputs, count)
         self._piece_size = self._choose_piece_size(shared)

@@ -61,7 +61,7 @@ class Uploader:
                 )
         return response
 
-    def _messages(self, draw: prep_pb2.DrawRequest | None) -> Messages:
+    def _messages(self, draw: prep_pb2.DrawRequest | None) -> bytes | Messages:
         image_set = self.image_set
         image_bytes = image_set.nbytes // len(image_set) + image_set.prompt_bytes
         size = pieces.safe_size(image_bytes)
@@ -75,6 +75,8 @@ class Uploader:
                 yield codec.serialize(request, {"images": image_set.images[rows]}, "piece")
                 request = prep_pb2.UploadPiecesRequest()
 
+        if size >= len(image_set):  # gRPC sends a lone message without a thread.
+            return next(make())
         return Messages(make, size * image_bytes + _HEADER_BYTES)
 
 

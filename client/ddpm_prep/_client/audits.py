@@ -12,7 +12,7 @@ from ddpm_prep._batches.batch import Batch
 from ddpm_prep._core import arrays, layout, rules
 from ddpm_prep._core.denoising import Denoising
 from ddpm_prep._core.formulas import HostArray
-from ddpm_prep._core.info import Info
+from ddpm_prep._core.info import Limits
 from ddpm_prep._core.schedules.levels import Levels
 from ddpm_prep._core.schedules.schedule import Schedule
 from ddpm_prep._files.images import read_pictures
@@ -27,7 +27,7 @@ ALIASES = {"source": "source_prediction", "adapted": "adapted_prediction"}  # as
 
 def audit(
     connection: Connection,
-    info: Callable[[], Info],
+    limits: Callable[[], Limits],
     tensors: Mapping[str, Any],
     alpha_bar_t: Any,
     timesteps: Any,
@@ -49,7 +49,7 @@ def audit(
     reports, digests = [], list[int]()
     # Pieces are as large as they may be, since one sample's doubt is settled by the others.
     sample_bytes = sum(array[0].nbytes for array in step.tensors.values())
-    for rows in layout.cut(step.shape[0], pieces.largest_size(sample_bytes, info().limits)):
+    for rows in layout.cut(step.shape[0], pieces.largest_size(sample_bytes, limits())):
         reply = Caller(connection).call("Audit", _request(step, rows))
         response, _ = framing.decode(audit_pb2.AuditResponse, reply)
         reports.append(read_report(response))
@@ -93,7 +93,7 @@ def _request(step: Step, rows: slice) -> bytes:
             request.schedule.CopyFrom(codec.schedule_message(step.schedule))
             alpha_bar_t = step.saved_alpha_bar_t
         if alpha_bar_t is not None:
-            request.alpha_bar_t.extend(alpha_bar_t[rows].tolist())
+            codec.write_numbers(request, "alpha_bar_t", alpha_bar_t[rows])
         if step.shape[0] in step.shape[1:]:
             _write_whole_batch(request, levels)
     return codec.serialize(request, {name: array[rows] for name, array in step.tensors.items()})

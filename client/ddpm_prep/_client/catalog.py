@@ -39,6 +39,9 @@ class Catalog:
         self._has_asked = True
         return info
 
+    def limits(self) -> Limits:
+        return self._connection.limits if self._has_asked else self.info().limits
+
     def model(self, source: Any) -> tuple[ModelInfo | None, Embeddings | None]:
         """The model that `source` names. The first answer is kept, to hold all replicas to it."""
         if not isinstance(source, str):

@@ -157,8 +157,7 @@ def check_conditions(
 
 
 def check_finite(name: str, array: HostArray, first_index: int = 0) -> None:
-    finite = np.isfinite(array)
-    if not finite.all():
+    if array.dtype != UINT8 and not (finite := np.isfinite(array)).all():
         where = np.unravel_index(finite.argmin(), array.shape)
         raise InvalidInput(
             f"{name} has {array[where]} in sample {first_index + int(where[0])}; "

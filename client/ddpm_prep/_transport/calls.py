@@ -29,10 +29,10 @@ class Messages:
 
 
 class Caller:
-    """Makes one thread's calls, one after another. Any thread may cancel them.
+    """Makes one thread's calls, one after another.
 
-    In the background they have no deadline: whoever needs the result keeps the time. `after` is
-    done once the work that was begun before this has ended.
+    In the background any thread may cancel them, and they have no deadline: whoever needs the
+    result keeps the time. `after` is done once the work that was begun before this has ended.
     """
 
     def __init__(
@@ -44,6 +44,7 @@ class Caller:
     ) -> None:
         self.connection = connection
         self.progress_at = 0.0  # when an upload last got further than it had been
+        self._in_background = in_background
         self._timeout = math.inf if in_background else connection.timeout
         self._failure: Unavailable | None = None
         self._after = after
@@ -92,17 +93,16 @@ class Caller:
             pause, timeout = min(2 * pause, 0.5), deadline - time.monotonic()
 
     def attempt(self, method: str, request: bytes | Messages, timeout: float) -> bytes:
-        if isinstance(request, Messages):
-            call = self.connection.start(
-                method, self._sent(request), request.largest_bytes, timeout
-            )
-        else:
-            call = self.connection.start(method, request, len(request), timeout)
+        body = self._sent(request) if isinstance(request, Messages) else request
+        size = request.largest_bytes if isinstance(request, Messages) else len(request)
+        if not self._in_background:
+            return bytes(self.connection.call(method, body, size, timeout))
+        call = self.connection.call(method, body, size, timeout, as_future=True)
         try:
             self.follow(call)
             return bytes(call.result())
         finally:
-            call.cancel()  # for Ctrl-C
+            call.cancel()  # in case that came before `follow`
 
     def follow(self, call: Any) -> None:
         """Name the call that `cancel` is to end, or None once other callers may use it."""
@@ -131,7 +131,7 @@ class Caller:
 
     def _describe_load(self) -> list[str]:
         try:
-            raw = self.connection.start("GetInfo", b"", 0, 1.0).result()
+            raw = self.connection.call("GetInfo", b"", 0, 1.0)
         except grpc.RpcError as failure:
             if isinstance(statuses.translate(failure), Busy):
                 return ["the server is at its max_calls"]

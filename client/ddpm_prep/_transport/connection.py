@@ -104,14 +104,23 @@ class Connection:
             raise Error("the client is closed")
         return self._lines.take(self._keep_open, timeout)
 
-    def start(self, method: str, body: bytes | Iterator[bytes], size: int, timeout: float) -> Any:
-        """Begin a call whose largest message has `size` bytes. Returns gRPC's future."""
+    def call(
+        self,
+        method: str,
+        body: bytes | Iterator[bytes],
+        size: int,
+        timeout: float,
+        *,
+        as_future: bool = False,
+    ) -> Any:
+        """A call whose largest message has `size` bytes. A future takes gRPC one more thread."""
         check_process()
         make: Any = (
             self._channel.unary_unary if isinstance(body, bytes) else self._channel.stream_unary
         )
         metadata = (*self._metadata, (channel.SIZE_HEADER, str(size)))
-        return _begin(make(f"/{channel.SERVICE}/{method}").future, body, timeout, metadata)
+        stub = make(f"/{channel.SERVICE}/{method}")
+        return _begin(stub.future if as_future else stub, body, timeout, metadata)
 
     def _keep_open(self, messages: Iterator[bytes], timeout: float) -> Any:
         method: Any = self._channel.stream_stream(f"/{channel.SERVICE}/KeepOpen")

@@ -12,6 +12,7 @@ from ddpm_prep._transport.connection import Connection, in_forked_child
 from ddpm_prep.errors import Error
 
 WIDTH = 4  # calls in flight: enough to keep the network and both ends busy
+_LINGER_S = 0.1  # Where work comes sooner, starting a thread for each would show.
 
 Work = Callable[[Caller], None]
 
@@ -35,7 +36,8 @@ class Window:
         self._latest: Future[None] | None = None
         self._progress_at = 0.0
         self._closed = False
-        self._lock = threading.RLock()  # A finalizer may close the window at any moment.
+        self._idle_threads = 0
+        self._lock = threading.Condition()  # reentrant, as a finalizer may close the window
 
     def submit(self, work: Work) -> Task:
         task = Task(work, Caller(self._connection, in_background=True, after=self._latest))
@@ -71,6 +73,7 @@ class Window:
             return
         with self._lock:
             self._closed = True
+            self._lock.notify_all()
             for task in self._running:
                 task.caller.cancel()
             while self._queued:
@@ -79,7 +82,8 @@ class Window:
     def _start_threads(self) -> None:
         """A thread claims its own work, so none is lost if starting it is interrupted."""
         with self._lock:
-            wanted = min(len(self._queued), self._width - len(self._running))
+            self._lock.notify(due := self._count_due())
+            wanted = due - self._idle_threads
         for _ in range(wanted):
             threading.Thread(target=self._work, name="ddpm-prep call", daemon=True).start()
 
@@ -98,13 +102,21 @@ class Window:
                 was_alone, self._width = self._width < WIDTH, WIDTH
             if was_alone:
                 self._start_threads()
+            del task, work  # A thread that lingers must hold none either.
 
     def _claim(self) -> Task | None:
         with self._lock:
-            if not self._queued or len(self._running) >= self._width:
+            self._idle_threads += 1
+            self._lock.wait_for(lambda: self._closed or self._count_due(), _LINGER_S)
+            self._idle_threads -= 1
+            if not self._count_due():
                 return None
             self._running.append(task := self._queued.popleft())
             return task
+
+    def _count_due(self) -> int:
+        """The tasks that may start now."""
+        return min(len(self._queued), self._width - len(self._running))
 
 
 def run_all(connection: Connection, works: Iterable[Work]) -> None:

@@ -1,5 +1,6 @@
 """The `ddpm-prep` command."""
 
+import gc
 from typing import Any
 
 import click
@@ -28,3 +29,4 @@ class _Commands(click.Group):
 @click.version_option(ddpm_prep.__version__, prog_name="ddpm-prep")
 def main() -> None:
     """Prepare DDPM-PA training batches over gRPC. The token, if any, is $DDPM_PREP_TOKEN."""
+    gc.freeze()  # or Python would walk all that was imported again, on its way out

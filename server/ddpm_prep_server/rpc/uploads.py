@@ -51,7 +51,7 @@ def receive(
         texts: dict[str, list[str]] = {name: [] for name in first.texts}
         filled = 0
         for columns in chain([first], (_read(piece, filled, limits) for piece in pieces)):
-            if columns.form != first.form:
+            if columns is not first and columns.form != first.form:
                 raise InvalidInput(
                     f"the piece from image {filled} has {columns.form} but the first has "
                     f"{first.form}; they must agree"
