@@ -14,7 +14,7 @@ from ddpm_prep._core.denoising import Choices, Denoising, Seed
 from ddpm_prep._core.dtypes import FLOAT32
 from ddpm_prep._core.layout import Layout
 from ddpm_prep_server.compute import kernels, native, philox, pipeline, sampling
-from ddpm_prep_server.compute.job import Job
+from ddpm_prep_server.compute.job import Job, Price
 from ddpm_prep_server.runtime import process
 from tests.support.harness import normal
 
@@ -27,7 +27,8 @@ def seeded_batch(photos, schedule):
     timesteps = sampling.timesteps(0, positions, Choices(range(len(schedule))))
     denoising = Denoising(schedule, "epsilon")
     job = Job(
-        Layout(L, FLOAT32, None, outputs={"x_t", "noise"}),
+        Layout(L, FLOAT32, None, outputs=frozenset({"x_t", "noise"})),
+        Price(0, 0),
         denoising,
         denoising.levels(L[0], None, timesteps),
         {"images": photos.gather(indices, np.zeros(L[0], bool))},

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence, Set, Sized
+from collections.abc import Mapping, Set, Sized
 from functools import partial
 from typing import Any
 
-from ddpm_prep._batches import deriving, pieces
+from ddpm_prep._batches import deriving
 from ddpm_prep._batches.batch import Batch
 from ddpm_prep._batches.finishing import Fetched, finish
 from ddpm_prep._batches.order import Order
+from ddpm_prep._batches.pieces import Piece, cut_batch
 from ddpm_prep._core import layout
 from ddpm_prep._core.arrays import NUMPY
 from ddpm_prep._core.formulas import HostArray
 from ddpm_prep._transport import recycling, routes
 from ddpm_prep._transport.calls import Caller
-from ddpm_prep._transport.cargo import Cargo, cargo_of
+from ddpm_prep._transport.cargo import Cargo
 from ddpm_prep._transport.connection import Connection
 from ddpm_prep._transport.window import Work, run_all
 from ddpm_prep._wire import codec
@@ -32,10 +33,10 @@ _BLOCK_ELEMENTS = 1 << 16  # derived at a time, so that NumPy's temporaries stay
 
 def fetch_now(connection: Connection, order: Order, caller_id: str) -> Batch:
     assembly = Assembly(connection, order, caller_id, streamed=False)
-    if assembly.is_one_piece:  # This spares a thread.
-        assembly.fetch(slice(0, order.layout.shape[0]), None, next(_sequence), Caller(connection))
+    if len(assembly.pieces) == 1:  # This spares a thread.
+        assembly.fetch(assembly.pieces[0], next(_sequence), Caller(connection))
     else:
-        run_all(connection, assembly.pieces())
+        run_all(connection, assembly.works())
     return assembly.finish()
 
 
@@ -46,64 +47,38 @@ class Assembly:
         self, connection: Connection, order: Order, caller_id: str, *, streamed: bool = True
     ) -> None:
         self._connection, self._order, self._caller_id = connection, order, caller_id
-        self._count = count = order.layout.shape[0]
-        self._outputs = order.remote
+        self._outputs, model, shares = order.remote, order.denoising.model, connection.shares_memory
         self._derived: Set[str] = frozenset()
-        self._forms = layout.forms(order.inputs)
-        self._cargo = cargo_of(self._forms, order.layout, self._outputs, count)
-        shared = routes.would_share(connection, self._cargo)
-        if streamed and not connection.shares_memory:  # On one host, bytes cost less than that.
+        if streamed and not shares:  # On one host, bytes cost less than deriving them.
             self._outputs, self._derived = deriving.split(order)
-            self._cargo = cargo_of(self._forms, order.layout, self._outputs, count)
-        self._piece_size = self._choose_piece_size(shared)
-        self._bands: Sequence[slice | None] = (None,) if shared else self._choose_bands()
-        self.is_one_piece = self._piece_size >= count and len(self._bands) == 1
+        self.pieces = cut_batch(
+            layout.forms(order.inputs),
+            order.layout,
+            self._outputs,
+            connection.limits,
+            shares,
+            model,
+            order.for_source.nbytes // order.layout.shape[0] if model else 0,
+            not (order.seed or model or self._derived),
+        )
         self._fetched = Fetched(order)
 
-    def pieces(self) -> list[Work]:
-        return [
-            partial(self.fetch, rows, band, next(_sequence))
-            for rows in layout.cut(self._count, self._piece_size)
-            for band in self._bands
-        ]
+    def works(self) -> list[Work]:
+        return [partial(self.fetch, piece, next(_sequence)) for piece in self.pieces]
 
     def finish(self) -> Batch:
         return finish(self._order, self._fetched, self._derived)
 
-    def _choose_piece_size(self, shared: bool) -> int:
-        order, limits = self._order, self._connection.limits
-        sent = self._cargo.input_bytes // self._count
-        received = self._cargo.nbytes // self._count - sent
-        if model := order.denoising.model:
-            conditions = order.for_source.nbytes // self._count + model.embedding_bytes
-            pixels = 4 * math.prod(order.layout.pixel_shape or (0,))
-            return pieces.for_model(sent + received + conditions + pixels, model, limits)
-        if shared:
-            arrays = 2 * (len(order.inputs) + len(self._outputs) + 1)
-            working = arrays * order.layout.elements * order.layout.working.itemsize // self._count
-            return pieces.for_memory(self._count, sent, received, working, limits)
-        return pieces.safe_size(sent + received, limits.max_piece_samples)
-
-    def _choose_bands(self) -> Sequence[slice | None]:
-        """Where each element stands alone, a large sample is cut across its height too."""
-        order, height = self._order, self._order.layout.shape[2]
-        if self._piece_size > 1 or order.seed or order.denoising.model or self._derived:
-            return (None,)
-        size = pieces.safe_height(self._cargo.nbytes // self._count, height)
-        return list(layout.cut(height, size))
-
-    def fetch(self, rows: slice, band: slice | None, sequence: int, caller: Caller) -> None:
-        order, fetched = self._order, self._fetched
-        inputs, cargo, part = order.inputs, self._cargo, (rows, _ALL, band or _ALL)
-        if not self.is_one_piece:
+    def fetch(self, piece: Piece, sequence: int, caller: Caller) -> None:
+        order, fetched, is_whole = self._order, self._fetched, len(self.pieces) == 1
+        inputs, rows, part = order.inputs, piece.rows, (piece.rows, _ALL, piece.band)
+        if not is_whole:
             inputs = {name: array[part] for name, array in inputs.items()}
-            sizes = rows.stop - rows.start, band and band.stop - band.start
-            cargo = cargo_of(self._forms, order.layout, self._outputs, *sizes)
-        reply = self._exchange(caller, rows, inputs, cargo, sequence)
+        reply = self._exchange(caller, rows, inputs, piece.cargo, sequence)
         tensors = {**inputs, **reply.tensors}  # The batch keeps what was sent, too.
-        if reply.is_own and self.is_one_piece:
+        if is_whole and reply.is_own:
             fetched.tensors = tensors
-        elif self.is_one_piece and cargo.nbytes < recycling.LEAST_BYTES:
+        elif is_whole and piece.cargo.nbytes < recycling.LEAST_BYTES:
             fetched.tensors = {name: array.copy() for name, array in tensors.items()}
         else:
             for name, array in tensors.items():
@@ -159,7 +134,7 @@ class Assembly:
     def _derive(self, rows: slice) -> None:
         order, fetched = self._order, self._fetched
         levels = fetched.levels(order, rows)
-        size = max(1, _BLOCK_ELEMENTS * self._count // order.layout.elements)
+        size = max(1, _BLOCK_ELEMENTS // math.prod(order.layout.shape[1:]))
         for block in layout.cut(rows.stop - rows.start, size):
             part = slice(rows.start + block.start, rows.start + block.stop)
             given = fetched.operands(order, part)

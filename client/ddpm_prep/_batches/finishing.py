@@ -103,11 +103,11 @@ def _conditions(order: Order, fetched: Fetched) -> dict[str, Array]:
 
 def _held(order: Order, fetched: Fetched, noising: Noising) -> dict[str, Array]:
     """A function for each tensor that the trainer has without the server."""
-    held = {name: _exporter(noising, name, fetched.tensors[name].view) for name in order.inputs}
+    held = {n: partial(_export, noising, n, fetched.tensors[n].view) for n in order.inputs}
     if order.draw:
         images = order.draw.uploader.image_set
         gather = partial(images.gather, fetched.indices, fetched.flipped)
-        held["images"] = _exporter(noising, "images", gather)
+        held["images"] = partial(_export, noising, "images", gather)
         held["image_indices"] = partial(noising.export, fetched.indices)
     if order.layout.encodes:
         held["pixels"] = held.pop("images")
@@ -116,15 +116,12 @@ def _held(order: Order, fetched: Fetched, noising: Noising) -> dict[str, Array]:
     return held
 
 
-def _exporter(noising: Noising, name: str, load: Callable[[], HostArray]) -> Callable[[], Array]:
-    def export() -> Array:
-        array, layout = load(), noising.layout
-        if name == "images":
-            array = dtypes.widen_images(array, layout.working)
-        if name.endswith("prediction") and array.dtype != layout.result:
-            array = dtypes.cast(array, layout.working)  # Rounded, it would give another x0_hat.
-        elif name != "x_t":
-            array = dtypes.cast(array, layout.result)
-        return noising.export(array)
-
-    return export
+def _export(noising: Noising, name: str, load: Callable[[], HostArray]) -> Array:
+    array, layout = load(), noising.layout
+    if name == "images":
+        array = dtypes.widen_images(array, layout.working)
+    if name.endswith("prediction") and array.dtype != layout.result:
+        array = dtypes.cast(array, layout.working)  # Rounded, it would give another x0_hat.
+    elif name != "x_t":
+        array = dtypes.cast(array, layout.result)
+    return noising.export(array)

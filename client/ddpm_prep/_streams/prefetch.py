@@ -63,5 +63,5 @@ class Prefetcher:
     def _start(self, step: int, order_of: Callable[[int], Order | None]) -> bool:
         if order := order_of(step):
             assembly = Assembly(self._connection, order, self._caller_id)
-            self._ahead[step] = assembly, [self._window.submit(work) for work in assembly.pieces()]
+            self._ahead[step] = assembly, [self._window.submit(work) for work in assembly.works()]
         return order is not None

@@ -1,9 +1,10 @@
 """The tensors that one message carries each way, and where they lie in shared memory."""
 
-import math
-from functools import lru_cache
+from __future__ import annotations
 
-from ddpm_prep._core.layout import REMEMBERED, Forms, Layout
+import math
+
+from ddpm_prep._core.layout import Forms
 from ddpm_prep.v1 import prep_pb2
 
 _ALIGNMENT = 64
@@ -25,17 +26,10 @@ class Cargo:
             self.region_bytes += -(-length // _ALIGNMENT) * _ALIGNMENT
         self.spans = envelope.SerializeToString()
 
+    def part(self, count: int, height: int | None = None) -> Cargo:
+        """That of `count` samples, or of `height` lines of them."""
 
-@lru_cache(REMEMBERED)
-def cargo_of(
-    inputs: Forms, layout: Layout, outputs: frozenset[str], count: int, height: int | None = None
-) -> Cargo:
-    """For `count` samples of a batch, or for `height` lines of them."""
+        def cut(forms: Forms) -> Forms:
+            return tuple((n, (count, c, height or h, w), dtype) for n, (_, c, h, w), dtype in forms)
 
-    def cut(forms: Forms) -> Forms:
-        return tuple(
-            (name, (count, c, height or h, w), dtype) for name, (_, c, h, w), dtype in forms
-        )
-
-    results = tuple((name, layout.shape_of(name), layout.result) for name in outputs)
-    return Cargo(cut(inputs), cut(results))
+        return Cargo(cut(self.inputs), cut(self.outputs))

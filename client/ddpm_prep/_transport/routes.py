@@ -47,10 +47,6 @@ class Reply(NamedTuple):
     is_own: bool = False
 
 
-def would_share(connection: Connection, cargo: Cargo) -> bool:
-    return cargo.nbytes >= _MIN_SHARED_BYTES and connection.shares_memory
-
-
 def exchange(caller: Caller, request: Request) -> Reply:
     return caller.persist(lambda timeout: _attempt(caller, request, timeout), can_wait=True)
 
@@ -62,7 +58,7 @@ def read_reply(request: Request, raw: bytes) -> Reply:
 
 def _attempt(caller: Caller, request: Request, timeout: float) -> Reply:
     reply, room = None, channel.LINE_BYTES - request.other_bytes
-    if room > 0 and would_share(caller.connection, request.cargo):
+    if room > 0 and request.cargo.nbytes >= _MIN_SHARED_BYTES and caller.connection.shares_memory:
         reply = _on_line(caller, request, timeout, _through_memory)
     # A wait for a model dwarfs what a line saves, and unary calls spread better over replicas.
     if not (reply or request.waits_for_model) and room > request.cargo.input_bytes:

@@ -31,10 +31,18 @@ class Drawn:
     flipped: HostArray
 
 
+class Price(NamedTuple):
+    """The most that a job's reply takes, and that running it allocates but for any conditions."""
+
+    reply_bytes: int
+    working_bytes: int
+
+
 class Job(NamedTuple):
     """`inputs` has images and any noise, or x_t, and any source_ and adapted_prediction."""
 
     layout: Layout
+    price: Price
     denoising: Denoising
     levels: Levels
     inputs: Tensors

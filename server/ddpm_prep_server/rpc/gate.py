@@ -98,7 +98,7 @@ class Gate:
                     self._lines[context] = None
                     call = Incoming(method, iter([message]), context.peer, ticket)
                     call.is_last = len(self._lines) > self._max_lines
-                    yield _answer(call, serve, context, _line_size(message))
+                    yield _answer(call, serve, context, message.__len__)
                     ticket.end()
                     if call.is_last:
                         return
@@ -130,18 +130,6 @@ class Gate:
                 f"the request has {text} bytes; max_message_bytes is {self._largest}"
             )
         return int(text)
-
-
-def _line_size(message: bytes) -> Callable[[], int]:
-    def size() -> int:
-        if len(message) > channel.LINE_BYTES:
-            raise errors.TooLarge(
-                f"the message has {len(message)} bytes; on a call that is kept open the most is "
-                f"{channel.LINE_BYTES}, so send it as a unary call"
-            )
-        return len(message)
-
-    return size
 
 
 def _answer(

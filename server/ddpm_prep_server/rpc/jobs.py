@@ -54,7 +54,9 @@ class JobReader:
             its_own = image_set.source_conditions, image_set.source_prompts
             given = denoising.for_source(image_set.for_trainer, *its_own)
         images = "images", (count, *image_set.shape[1:]), image_set.images.dtype
-        layout = self._layouts.read(request.reply, "images", (images,), denoising.model, True)
+        layout, price = self._layouts.read(
+            request.reply, "images", (images,), denoising.model, True
+        )
         row_bytes = sum(rows[0].nbytes for rows in (image_set.images, *given.arrays.values()))
         row_bytes += image_set.prompt_bytes if given.prompts else 0
         ticket.expect_request(ticket.nbytes + 2 * count * row_bytes)
@@ -71,6 +73,7 @@ class JobReader:
             entries = sampling.timesteps(key, positions, choices)
         return Job(
             layout,
+            price,
             denoising,
             denoising.levels(count, None, denoising.required_schedule().times[entries]),
             {"images": image_set.gather(indices, flipped)},
@@ -99,7 +102,7 @@ class JobReader:
         denoising = self._denoising(request)
         if denoising.model and "source_prediction" in inputs:
             raise InvalidInput("give at most one of source_prediction and model; got both")
-        layout = self._layouts.read(
+        layout, price = self._layouts.read(
             request.reply, names[0], forms(inputs), denoising.model, seed is not None
         )
         count, first_index = layout.shape[0], request.first_index
@@ -120,7 +123,7 @@ class JobReader:
             timesteps = denoising.required_schedule().times[entries]
         levels = denoising.levels(count, alpha_bar_t, timesteps, first_index)
         given = _read_conditioning(request, denoising, count)
-        return Job(layout, denoising, levels, inputs, given, seed, first_index)
+        return Job(layout, price, denoising, levels, inputs, given, seed, first_index)
 
     def _denoising(self, request: Any) -> Denoising:
         schedule = fields.read_schedule(request, self.limits)

@@ -1,8 +1,6 @@
-"""Prices a job's reply, and writes it."""
+"""Runs a job into its reply."""
 
-import math
 from dataclasses import dataclass
-from functools import lru_cache
 from io import BytesIO
 from typing import Any
 
@@ -10,40 +8,12 @@ import numpy as np
 
 from ddpm_prep._core import rules
 from ddpm_prep._core.formulas import Tensors
-from ddpm_prep._core.layout import REMEMBERED, Layout
+from ddpm_prep._core.layout import Layout
 from ddpm_prep._wire import codec, framing
 from ddpm_prep.errors import InvalidInput
 from ddpm_prep.v1 import prep_pb2
 from ddpm_prep_server.compute import pipeline
 from ddpm_prep_server.compute.job import Job, Source
-
-_BYTES_PER_SAMPLE, _OVERHEAD = 40, 512
-
-
-@lru_cache(REMEMBERED)
-def size(layout: Layout, as_values: bool) -> int:
-    tensors = sum(math.prod(layout.shape_of(name)) for name in layout.outputs) * (
-        8 if as_values else layout.result.itemsize
-    )
-    return tensors + layout.shape[0] * _BYTES_PER_SAMPLE + _OVERHEAD
-
-
-def working_bytes(job: Job, as_values: bool) -> int:
-    """The most that `write` allocates."""
-    layout, count = job.layout, job.layout.shape[0]
-    arrays = (job.seed is not None) + len(layout.outputs) + ("x_t" not in layout.outputs)
-    for array in job.inputs.values():
-        arrays += array.dtype != layout.working or not array.flags.contiguous
-    elements = arrays * layout.elements
-    conditions = 0
-    if model := job.denoising.model:  # Its inputs and outputs are copied on the way, and cached.
-        vae_runs = layout.encodes + ("source_pixels" in layout.outputs)
-        elements += 6 * layout.elements + 5 * vae_runs * count * math.prod(layout.pixel_shape or ())
-        embeddings = count * model.embedding_bytes if job.conditioning.prompts else 0
-        conditions = 2 * job.conditioning.nbytes + 5 * embeddings
-    # Values pass through Python floats, which take four times their size on the wire.
-    copies = 6 if as_values else 1 if layout.result == layout.working else 2
-    return elements * layout.working.itemsize + conditions + copies * size(layout, as_values)
 
 
 def places(job: Job, spans: framing.Payloads) -> Tensors:

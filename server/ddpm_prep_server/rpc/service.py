@@ -5,13 +5,14 @@ from itertools import chain
 from typing import Any
 
 from ddpm_prep import __version__
+from ddpm_prep._core.conditioning import Prompts
 from ddpm_prep._core.formulas import Tensors
 from ddpm_prep._core.image_set import ImageSet
-from ddpm_prep._core.info import Info, Limits
+from ddpm_prep._core.info import Info, Limits, ModelInfo
 from ddpm_prep._wire import channel, codec, framing
 from ddpm_prep._wire.framing import Payloads
 from ddpm_prep._wire.info import write_info
-from ddpm_prep.errors import InvalidInput
+from ddpm_prep.errors import InvalidInput, TooLarge
 from ddpm_prep.v1 import prep_pb2
 from ddpm_prep_server.compute.job import Job
 from ddpm_prep_server.models.host import ModelHost
@@ -48,6 +49,11 @@ class Service:
         }
 
     def keep_open(self, call: Incoming) -> bytes:
+        if call.largest > channel.LINE_BYTES:
+            raise TooLarge(
+                f"the message has {call.largest} bytes; on a call that is kept open the most is "
+                f"{channel.LINE_BYTES}, so send it as a unary call"
+            )
         envelope, lifted = framing.decode(prep_pb2.KeepOpenRequest, call.only_message())
         response, field = prep_pb2.KeepOpenResponse(), envelope.WhichOneof("call")
         if field is None:
@@ -63,7 +69,7 @@ class Service:
         payloads = {path.removeprefix(f"{field}."): data for path, data in lifted.items()}
         if not (envelope.region or envelope.spans):
             job = self._job(call, request, payloads)
-            if replies.size(job.layout, request.reply.as_values) > 2 * channel.LINE_BYTES:
+            if job.price.reply_bytes > 2 * channel.LINE_BYTES:
                 call.is_last = response.last = True  # gRPC holds on to it while the call is idle.
             return self._answer(call, request, job, response)
         with self.regions.using(envelope.region) as memory:
@@ -88,15 +94,16 @@ class Service:
         self, call: Incoming, request: Any, job: Job, response: Any, places: Tensors | None = None
     ) -> bytes:
         """Wait for memory, and for a turn if the job needs a model, and then run it."""
-        options, source = request.reply, None
-        needed = replies.working_bytes(job, options.as_values)
+        needed, source = job.price.working_bytes, None
         if model := job.denoising.model:
+            prompts = job.conditioning.prompts or ()
+            needed += 2 * job.conditioning.nbytes + _embedding_bytes(model, prompts)
             self._host.models[model.name].check(job.layout.shape, job.conditioning)
             source = self._wait_for_model(call, request.model, needed, job)
             response.batch.server_name = self._info.server_name
-            response.batch.prompt_cut = source.cuts_any(job.conditioning.prompts or ())
+            response.batch.prompt_cut = source.cuts_any(prompts)
         call.ticket.reserve(needed)
-        return replies.write(job, source, response, options, places)
+        return replies.write(job, source, response, request.reply, places)
 
     def _wait_for_model(
         self, call: Incoming, named: prep_pb2.ModelCall, needed: int, job: Job | None
@@ -111,7 +118,7 @@ class Service:
     def _embed(self, call: Incoming) -> bytes:
         request, _ = framing.decode(prep_pb2.EmbedRequest, call.only_message())
         model, prompts = self._read.embed(request)
-        needed = 5 * len(prompts) * model.embedding_bytes
+        needed = _embedding_bytes(model, prompts)
         source = self._wait_for_model(call, request.model, needed, None)
         call.ticket.reserve(needed)
         response = prep_pb2.EmbedResponse(
@@ -164,3 +171,8 @@ class Service:
             load = response.load
             load.callers, load.pass_seconds, load.running_seconds = self._turns.load()
         return response.SerializeToString()
+
+
+def _embedding_bytes(model: ModelInfo, prompts: Prompts) -> int:
+    """Embeddings are copied on their way from the device, into the cache and out again."""
+    return 5 * len(prompts) * model.embedding_bytes
