@@ -1,7 +1,8 @@
 """A hosted model against the bare forward pass, and what each model option gains and costs.
 
-On the CPU the model is google/ddpm-cifar10-32 at batch 8. On CUDA, which needs no download, they
-are UNets with random weights: one of that shape, and one of google/ddpm-celebahq-256's at batch 24.
+On the CPU the model is google/ddpm-cifar10-32 at batches 2 and 8. On CUDA, which needs no download,
+they are UNets with random weights: one of that shape, and one of google/ddpm-celebahq-256's at
+batch 24.
 """
 
 import sys
@@ -37,7 +38,7 @@ def unet_256():
 
 
 def measure(unet, client, count):
-    images = photographs(unet.config.sample_size).repeat(count // 4, 1, 1, 1)
+    images = photographs(unet.config.sample_size).repeat(count, 1, 1, 1)[:count]
     hosted, errors = partial(client.prepare, images, seed=0, source="m"), []
     for _ in range(3):  # The server records its CUDA graphs.
         hosted()
@@ -76,7 +77,8 @@ def main(devices):
                 table(title, HEADER, rows(unet, save(Path(folder), unet), count, CUDA_OPTIONS))
     if "cpu" in devices:
         unet = diffusers.UNet2DModel.from_pretrained(CIFAR)
-        table(f"{CIFAR} on the CPU", HEADER, rows(unet, CIFAR, 8, OPTIONS))
+        for count, options in (2, [""]), (8, OPTIONS):
+            table(f"{CIFAR} on the CPU, batch {count}", HEADER, rows(unet, CIFAR, count, options))
 
 
 if __name__ == "__main__":

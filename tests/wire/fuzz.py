@@ -10,6 +10,7 @@ import sys
 import tempfile
 import warnings
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import atheris
@@ -19,6 +20,8 @@ from PIL import Image
 
 from ddpm_prep import Error, Limits, Schedule, load_images
 from ddpm_prep._files import limits
+from ddpm_prep._transport import routes
+from ddpm_prep._transport.cargo import Cargo
 from ddpm_prep._wire import channel, codec, framing
 from ddpm_prep.v1 import prep_pb2
 from ddpm_prep_server.cli import step_files
@@ -42,7 +45,9 @@ def framing_target():
 
     reply = codec.serialize(prep_pb2.PrepareResponse(), {"x_t": normal(1, 1, 2, 2)}, "batch")
     types = [*map(type, REQUESTS.values()), prep_pb2.PrepareResponse]
-    return list(zip(map(parse_as, types), [*SERIALIZED, reply], strict=True))
+    cargo = Cargo((), (("x_t", (1, 1, 2, 2), np.dtype("f4")),))
+    read = partial(routes.read_reply, routes.Request("Prepare", print, {}, cargo, 0, False))
+    return [*zip(map(parse_as, types), [*SERIALIZED, reply], strict=True), (read, reply)]
 
 
 def service_target():

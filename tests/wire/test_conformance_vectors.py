@@ -13,7 +13,8 @@ from tests.support import seed_reference
 from tests.support.harness import ROOT
 
 VECTORS = json.loads((ROOT / "conformance/vectors.json").read_bytes())
-BATCHES = [vector for vector in VECTORS if "batch" in vector.get("response", {})]
+PLAIN, OMITTING = VECTORS[:2]
+BATCHES = [v for v in VECTORS if "batch" in v.get("response", {}) and v is not OMITTING]
 UPLOADS = [vector for vector in VECTORS if "image_set_id" in vector.get("response", {})]
 FLOWS = [vector for vector in BATCHES if "PRESET_FLOW" in json.dumps(vector["requests"])]
 TENSORS = {"x_t", "noise", "target", "source_x0_hat", "adapted_x0_hat"}
@@ -114,6 +115,13 @@ def test_coefficients_follow_from_the_schedule(vector):
     np.testing.assert_allclose(batch["alpha_bar_t"], alpha_bar_t, rtol=1e-11)
     np.testing.assert_allclose(batch["signal_scale"], np.sqrt(alpha_bar_t), rtol=1e-11)
     np.testing.assert_allclose(batch["noise_scale"], np.sqrt(1 - alpha_bar_t), rtol=1e-11)
+
+
+def test_omitting_the_scales_changes_nothing_else():
+    assert request_of(OMITTING) == request_of(PLAIN) | {"reply": {"omit_scales": True}}
+    full, rest = (vector["response"]["batch"] for vector in (PLAIN, OMITTING))
+    assert full.keys() - rest.keys() == {"alpha_bar_t", "signal_scale", "noise_scale"}
+    assert rest.items() <= full.items()
 
 
 @each(BATCHES)
