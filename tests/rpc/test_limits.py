@@ -5,19 +5,20 @@ import threading
 import tracemalloc
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import grpc
 import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from ddpm_prep import Busy, ImageSet, Limits, Schedule, TooLarge
+from ddpm_prep import Busy, Client, ImageSet, Limits, Schedule, TooLarge
 from ddpm_prep.v1 import prep_pb2
 from tests.support.harness import (
     PeakMemory,
     Server,
     array,
+    free_port,
     normal,
     pixels,
     run_cli,
@@ -256,3 +257,27 @@ prep_pb2_grpc.PrepServiceStub(grpc.insecure_channel(sys.argv[1])).UploadPieces(p
         wait_until(lambda: server.process.num_fds() <= descriptors)
         with server.client(timeout=10) as client:  # The room kept for the lost set is free again.
             assert len(client.upload(pixels(60, 1, 1024, 1024))) == 60
+
+
+@pytest.mark.parametrize("shared_memory", [True, False])
+def test_a_client_goes_on_when_its_server_comes_back_with_lower_limits(shared_memory):
+    address, many, large = (
+        f"127.0.0.1:{free_port()}",
+        normal(10000, 1, 2, 2),
+        normal(64, 3, 128, 128),
+    )
+    settings = {"seed": 0, "schedule": Schedule.linear()}
+
+    def results(of_prepare, of_streams, of_audit):
+        batch = of_prepare.prepare(many, **settings)
+        report = of_audit.audit(large, noise=large, x_t=large, alpha_bar_t=1)
+        photos = of_streams.upload(normal(2, 3, 700, 700))
+        drawn = of_streams.batches(photos, batch_size=2, steps=3, **settings)
+        return batch.x_t.tobytes(), report.findings, [batch.x_t.tobytes() for batch in drawn]
+
+    with ExitStack() as stack:
+        clients = [stack.enter_context(Client(address, shared_memory=shared_memory)) for _ in "psa"]
+        with Server(listen=address):
+            expected = results(*clients)
+        with Server("--max-piece-samples=4096", "--max-message-bytes=8MiB", listen=address):
+            assert results(*clients) == expected

@@ -126,6 +126,51 @@ batch = client.prepare(images, seed=0, alpha_bar_t=0.5)
     assert run_python(code, server.address).stdout.split() == ["True", "True"]
 
 
+def test_a_trainer_that_locks_its_memory_gets_right_batches(server):
+    code = """
+import ctypes, sys, numpy as np, ddpm_prep
+libc, client = ctypes.CDLL(None), ddpm_prep.Client(sys.argv[1])
+def prepare(value):
+    return client.prepare(np.full((4, 3, 64, 64), value), seed=0, alpha_bar_t=1).x_t
+x_t = prepare(1.0)
+assert libc.mlock(ctypes.c_void_p(x_t.ctypes.data), 4096) == 0
+del x_t
+kept = [prepare(2.0)]
+if libc.mlockall(2) == 0:  # MCL_FUTURE
+    kept += prepare(3.0), prepare(4.0)
+print(*(set(x_t.ravel().tolist()) for x_t in kept))
+"""
+    found = run_python(code, server.address).stdout.split()
+    assert found == ["{2.0}", "{3.0}", "{4.0}"] or (found == ["{2.0}"] and os.geteuid() != 0)
+
+
+def test_refused_calls_and_closed_streams_leave_no_regions_without_a_collection():
+    code = """
+import contextlib, gc, sys, time, numpy as np, ddpm_prep
+gc.disable()
+client, images = ddpm_prep.Client(sys.argv[1]), np.ones((4, 3, 64, 64), np.float32)
+mapped = lambda: open("/proc/self/maps").read().count("memfd:ddpm-prep")
+for _ in range(50):
+    with contextlib.suppress(ddpm_prep.InvalidInput):
+        client.prepare(images * np.nan, seed=0, alpha_bar_t=0.5)
+input()
+photos, schedule = client.upload(images), ddpm_prep.Schedule.linear()
+for seed in range(60):
+    with client.batches(photos, batch_size=3, seed=seed, schedule=schedule) as stream:
+        assert all(len(next(stream)) for _ in range(4))
+del stream
+time.sleep(3)
+print(mapped())
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with Server() as server:
+        command = [sys.executable, "-c", code, server.address]
+        with subprocess.Popen(command, **pipes) as trainer:
+            wait_until(lambda: server.metric("calls_total", code="INVALID_ARGUMENT") == 50)
+            assert 0 < server.metric("shared_memory_bytes") < 3 * 3 * IMAGES.nbytes
+            assert trainer.communicate(b"\n", 60)[0] == b"0\n"
+
+
 def test_a_killed_client_leaves_nothing_and_the_budget_falls_back_to_the_wire():
     code = """
 import sys, numpy as np, ddpm_prep

@@ -12,18 +12,18 @@ from ddpm_prep._batches import deriving
 from ddpm_prep._batches.batch import Batch
 from ddpm_prep._batches.finishing import Fetched, finish
 from ddpm_prep._batches.order import Order
-from ddpm_prep._batches.pieces import Piece, cut_batch
+from ddpm_prep._batches.pieces import Piece, cut_batch, fits_a_region
 from ddpm_prep._core import layout
 from ddpm_prep._core.arrays import NUMPY
 from ddpm_prep._core.formulas import HostArray
-from ddpm_prep._transport import recycling, routes
+from ddpm_prep._transport import asking, recycling, routes
 from ddpm_prep._transport.calls import Caller
 from ddpm_prep._transport.cargo import Cargo
 from ddpm_prep._transport.connection import Connection
 from ddpm_prep._transport.window import Work, run_all
 from ddpm_prep._wire import codec
 from ddpm_prep._wire.info import check_same_model
-from ddpm_prep.errors import Error, UnknownImageSet
+from ddpm_prep.errors import Error, TooLarge, UnknownImageSet
 from ddpm_prep.v1 import prep_pb2
 
 _sequence = itertools.count(1)  # Pieces are made in the order in which they are needed.
@@ -31,12 +31,19 @@ _ALL = slice(None)
 _BLOCK_ELEMENTS = 1 << 16  # derived at a time, so that NumPy's temporaries stay in the cache
 
 
-def fetch_now(connection: Connection, order: Order, caller_id: str) -> Batch:
+def fetch_now(
+    connection: Connection, order: Order, caller_id: str, may_recut: bool = True
+) -> Batch:
     assembly = Assembly(connection, order, caller_id, streamed=False)
-    if len(assembly.pieces) == 1:  # This spares a thread.
-        assembly.fetch(assembly.pieces[0], next(_sequence), Caller(connection))
-    else:
-        run_all(connection, assembly.works())
+    try:
+        if len(assembly.pieces) == 1:  # This spares a thread.
+            assembly.fetch(assembly.pieces[0], next(_sequence), Caller(connection))
+        else:
+            run_all(connection, assembly.works())
+    except TooLarge:
+        if not (may_recut and asking.are_outdated(connection, assembly.limits)):
+            raise
+        return fetch_now(connection, order, caller_id, may_recut=False)
     return assembly.finish()
 
 
@@ -48,20 +55,24 @@ class Assembly:
     ) -> None:
         self._connection, self._order, self._caller_id = connection, order, caller_id
         self._outputs, model, shares = order.remote, order.denoising.model, connection.shares_memory
+        self.limits, forms = connection.limits, layout.forms(order.inputs)
         self._derived: Set[str] = frozenset()
-        if streamed and not shares:  # On one host, bytes cost less than deriving them.
+        # In shared memory, tensors cost less than deriving them.
+        if streamed and not (
+            shares and fits_a_region(forms, order.layout, order.remote, self.limits)
+        ):
             self._outputs, self._derived = deriving.split(order)
         self.pieces = cut_batch(
-            layout.forms(order.inputs),
+            forms,
             order.layout,
             self._outputs,
-            connection.limits,
+            self.limits,
             shares,
             model,
             order.for_source.nbytes // order.layout.shape[0] if model else 0,
             not (order.seed or model or self._derived),
         )
-        self._fetched = Fetched(order)
+        self._fetched = Fetched(order.layout.shape[0])
 
     def works(self) -> list[Work]:
         return [partial(self.fetch, piece, next(_sequence)) for piece in self.pieces]

@@ -22,14 +22,11 @@ _OPERANDS = ("noise", "target", "source_prediction")
 class Fetched:
     """An order's inputs as they were sent, and all that came back."""
 
-    def __init__(self, order: Order) -> None:
-        count = order.layout.shape[0]
+    def __init__(self, count: int) -> None:
         self.tensors: Tensors = {}
-        if not order.levels:
-            self.timesteps: HostArray = np.empty(count)
-        if order.draw:
-            self.indices: HostArray = np.empty(count, np.int64)
-            self.flipped: HostArray = np.empty(count, np.bool_)
+        self.timesteps: HostArray = np.empty(count)
+        self.indices: HostArray = np.empty(count, np.int64)
+        self.flipped: HostArray = np.empty(count, np.bool_)
         self.embeddings: dict[int, list[Tensors]] = {}  # each sample's, by its piece's first row
 
     def levels(self, order: Order, rows: slice) -> Levels:

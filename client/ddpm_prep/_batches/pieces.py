@@ -4,13 +4,12 @@ import math
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from ddpm_prep._core.info import Limits, ModelInfo
+from ddpm_prep._core.info import LEAST_LIMITS, Limits, ModelInfo
 from ddpm_prep._core.layout import REMEMBERED, Forms, Layout, cut
 from ddpm_prep._transport.cargo import Cargo
 
 # Request and reply together. Smaller pieces pay more for calls, and larger ones for page faults.
 _PIECE_BYTES = 5 << 20
-_ALWAYS_ALLOWED_SAMPLES = 4096  # the least max_piece_samples
 _SAMPLE_METADATA_BYTES = 64
 
 
@@ -34,21 +33,20 @@ def cut_batch(
     is_elementwise: bool,
 ) -> tuple[Piece, ...]:
     """`condition_bytes` are one sample's. Only work that `is_elementwise` is cut into bands."""
-    results = tuple((name, layout.shape_of(name), layout.result) for name in outputs)
-    whole, (count, _, height, _) = Cargo(inputs, results), layout.shape
+    whole, (count, _, height, _) = _cargo(inputs, layout, outputs), layout.shape
     sample_bytes = whole.nbytes // count
     if model:
         pixels = 4 * math.prod(layout.pixel_shape or (0,))
         beside = condition_bytes + model.embedding_bytes + pixels
         size = for_model(sample_bytes + beside, model, limits)
-    elif shares_memory and _fits_a_region(whole, layout, limits):
+    elif shares_memory and fits_a_region(inputs, layout, outputs, limits):
         # The trainer then reads the batch where the kernels wrote it.
         size, is_elementwise = count, False
     else:
-        size = safe_size(sample_bytes, limits.max_piece_samples)
+        size = _evened(count, safe_size(sample_bytes))
     part = cache(whole.part)
     if is_elementwise and sample_bytes > _PIECE_BYTES:
-        lines = _fitting(sample_bytes // height, _PIECE_BYTES, height)
+        lines = _evened(height, _fitting(sample_bytes // height, _PIECE_BYTES, height))
         return tuple(
             Piece(rows, band, part(1, band.stop - band.start))
             for rows in cut(count, 1)
@@ -59,9 +57,9 @@ def cut_batch(
     )
 
 
-def safe_size(sample_bytes: int, most: int = _ALWAYS_ALLOWED_SAMPLES) -> int:
-    """Samples in a piece whose bytes every server has room for."""
-    return _fitting(sample_bytes, _PIECE_BYTES, most)
+def safe_size(sample_bytes: int) -> int:
+    """Samples in a piece that every server has room for."""
+    return _fitting(sample_bytes, _PIECE_BYTES, LEAST_LIMITS.max_piece_samples)
 
 
 def for_model(sample_bytes: int, model: ModelInfo, limits: Limits) -> int:
@@ -75,15 +73,27 @@ def largest_size(sample_bytes: int, limits: Limits) -> int:
     return _fitting(sample_bytes, room, limits.max_piece_samples)
 
 
-def _fits_a_region(cargo: Cargo, layout: Layout, limits: Limits) -> bool:
-    """It must fit a message too, in case the server has no region to spare."""
-    count, arrays = layout.shape[0], 2 * (len(cargo.inputs) + len(cargo.outputs) + 1)
-    one_way = max(cargo.input_bytes, cargo.nbytes - cargo.input_bytes) // count
+@lru_cache(REMEMBERED)
+def fits_a_region(inputs: Forms, layout: Layout, outputs: frozenset[str], limits: Limits) -> bool:
+    """The whole batch must fit a message too, in case the server has no region to spare."""
+    cargo = _cargo(inputs, layout, outputs)
+    count, arrays = layout.shape[0], 2 * (len(inputs) + len(outputs) + 1)
+    one_way = max(cargo.input_bytes, cargo.nbytes - cargo.input_bytes)
     return (
-        count <= _fitting(one_way, limits.max_message_bytes * 7 // 8, limits.max_piece_samples)
+        count <= limits.max_piece_samples
+        and one_way + count * _SAMPLE_METADATA_BYTES <= limits.max_message_bytes * 7 // 8
         and cargo.nbytes <= limits.max_shared_bytes // 4
         and arrays * layout.elements * layout.working.itemsize <= limits.max_bytes_in_flight // 2
     )
+
+
+def _cargo(inputs: Forms, layout: Layout, outputs: frozenset[str]) -> Cargo:
+    return Cargo(inputs, tuple((name, layout.shape_of(name), layout.result) for name in outputs))
+
+
+def _evened(total: int, most: int) -> int:
+    """The size that gives as many parts as `most` does, all about equal."""
+    return math.ceil(total / math.ceil(total / most))
 
 
 def _fitting(sample_bytes: int, room: int, most: int) -> int:

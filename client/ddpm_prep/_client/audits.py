@@ -12,7 +12,7 @@ from ddpm_prep._batches.batch import Batch
 from ddpm_prep._core import arrays, layout, rules
 from ddpm_prep._core.denoising import Denoising
 from ddpm_prep._core.formulas import HostArray
-from ddpm_prep._core.info import Limits
+from ddpm_prep._core.info import LEAST_LIMITS, Info
 from ddpm_prep._core.schedules.levels import Levels
 from ddpm_prep._core.schedules.schedule import Schedule
 from ddpm_prep._files.images import read_pictures
@@ -27,7 +27,7 @@ ALIASES = {"source": "source_prediction", "adapted": "adapted_prediction"}  # as
 
 def audit(
     connection: Connection,
-    limits: Callable[[], Limits],
+    info: Callable[[], Info],
     tensors: Mapping[str, Any],
     alpha_bar_t: Any,
     timesteps: Any,
@@ -49,7 +49,10 @@ def audit(
     reports, digests = [], list[int]()
     # Pieces are as large as they may be, since one sample's doubt is settled by the others.
     sample_bytes = sum(array[0].nbytes for array in step.tensors.values())
-    for rows in layout.cut(step.shape[0], pieces.largest_size(sample_bytes, limits())):
+    count = step.shape[0]
+    is_small = count <= pieces.largest_size(sample_bytes, LEAST_LIMITS)
+    size = count if is_small else pieces.largest_size(sample_bytes, info().limits)
+    for rows in layout.cut(count, size):
         reply = Caller(connection).call("Audit", _request(step, rows))
         response, _ = framing.decode(audit_pb2.AuditResponse, reply)
         reports.append(read_report(response))

@@ -10,13 +10,9 @@ from ddpm_prep._core import arrays, rules
 from ddpm_prep._core.formulas import HostArray
 from ddpm_prep._core.info import Info, Limits, ModelInfo
 from ddpm_prep._files.images import read_pictures
-from ddpm_prep._transport import regions
-from ddpm_prep._transport.calls import Caller
+from ddpm_prep._transport import asking
 from ddpm_prep._transport.connection import Connection
-from ddpm_prep._wire import framing
-from ddpm_prep._wire.info import read_info
 from ddpm_prep.errors import TooLarge
-from ddpm_prep.v1 import prep_pb2
 
 _FEW_ELEMENTS = 1 << 12  # Any server has room for these, even as a sample each.
 
@@ -28,19 +24,9 @@ class Catalog:
         self._models: dict[str, tuple[ModelInfo, Embeddings | None]] = {}
 
     def info(self) -> Info:
-        connection = self._connection
-        raw = Caller(connection).call("GetInfo", b"")
-        message, _ = framing.decode(prep_pb2.GetInfoResponse, raw)
-        info = read_info(
-            message, connection.may_share_memory and bool(regions.attach(message.probe))
-        )
-        connection.limits = info.limits
-        connection.shares_memory_from = 0 if info.shared_memory else math.inf
+        info = asking.ask(self._connection)
         self._has_asked = True
         return info
-
-    def limits(self) -> Limits:
-        return self._connection.limits if self._has_asked else self.info().limits
 
     def model(self, source: Any) -> tuple[ModelInfo | None, Embeddings | None]:
         """The model that `source` names. The first answer is kept, to hold all replicas to it."""

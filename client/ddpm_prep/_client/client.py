@@ -362,7 +362,7 @@ class Client:
         """
         noise_levels = alpha_bar_t, timesteps, schedule, prediction_type
         return audits.audit(
-            self._connection, self._catalog.limits, tensors | {"images": images}, *noise_levels
+            self._connection, self.info, tensors | {"images": images}, *noise_levels
         )
 
     def info(self) -> Info:

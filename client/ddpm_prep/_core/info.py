@@ -41,6 +41,12 @@ class Limits:
         self.check("max_sample_elements", f"one sample's size in {name}", math.prod(shape[1:]))
 
 
+# No server's are lower in these three, so a client can cut pieces without asking first.
+LEAST_LIMITS = Limits(
+    max_piece_samples=4096, max_message_bytes=8 << 20, max_bytes_in_flight=64 << 20
+)
+
+
 @dataclass(frozen=True)
 class ModelInfo:
     """A hosted source model.

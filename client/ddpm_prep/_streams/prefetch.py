@@ -8,8 +8,10 @@ from collections.abc import Callable
 from ddpm_prep._batches.assembly import Assembly
 from ddpm_prep._batches.batch import Batch
 from ddpm_prep._batches.order import Order
+from ddpm_prep._transport import asking
 from ddpm_prep._transport.connection import Connection
 from ddpm_prep._transport.window import WIDTH, Task, Window
+from ddpm_prep.errors import TooLarge
 
 
 class Prefetcher:
@@ -20,6 +22,7 @@ class Prefetcher:
         self._connection, self._depth = connection, depth
         self._spare_calls = 0 if exact else WIDTH - 1
         self._caller_id = os.urandom(16).hex()  # Each stream takes its own turns at a model.
+        self._limits = connection.limits  # those that the step in hand was cut for
         self.seconds_waiting = 0.0
         self._open()
 
@@ -33,6 +36,15 @@ class Prefetcher:
 
         After any error or interrupt, the same call goes on from what has been done.
         """
+        try:
+            return self._take(step, order_of)
+        except TooLarge:
+            if not asking.are_outdated(self._connection, self._limits):
+                raise
+        self.clear()
+        return self._take(step, order_of)
+
+    def _take(self, step: int, order_of: Callable[[int], Order | None]) -> Batch | None:
         later, depth = step, self._depth
         while later <= step + depth and (later in self._ahead or self._start(later, order_of)):
             depth = self._depth + self._spare_calls // len(self._ahead[later][1])
@@ -40,6 +52,7 @@ class Prefetcher:
         if step not in self._ahead:
             return None
         assembly, tasks = self._ahead[step]
+        self._limits = assembly.limits
         began = time.perf_counter()
         try:
             self._window.wait(tasks)

@@ -120,11 +120,19 @@ class Connection:
         )
         metadata = (*self._metadata, (channel.SIZE_HEADER, str(size)))
         stub = make(f"/{channel.SERVICE}/{method}")
-        return _begin(stub.future if as_future else stub, body, timeout, metadata)
+        return self._begin(stub.future if as_future else stub, body, timeout, metadata)
 
     def _keep_open(self, messages: Iterator[bytes], timeout: float) -> Any:
         method: Any = self._channel.stream_stream(f"/{channel.SERVICE}/KeepOpen")
-        return _begin(method, messages, timeout, self._metadata)
+        return self._begin(method, messages, timeout, self._metadata)
+
+    def _begin(self, method: Any, body: object, timeout: float, metadata: object) -> Any:
+        try:  # gRPC takes a far later deadline for one in the past.
+            return method(body, min(timeout, 1e8), metadata)
+        except ValueError:
+            if self._is_closed:
+                raise Error("the client is closed") from None
+            raise
 
     def close(self) -> None:
         self._is_closed = True
@@ -133,10 +141,3 @@ class Connection:
 
     def __reduce__(self) -> NoReturn:
         raise Error(f"a client cannot be sent to another process; {_MAIN_PROCESS_ONLY}")
-
-
-def _begin(method: Any, body: object, timeout: float, metadata: object) -> Any:
-    try:  # gRPC takes a far later deadline for one in the past.
-        return method(body, min(timeout, 1e8), metadata)
-    except ValueError:
-        raise Error("the client is closed") from None

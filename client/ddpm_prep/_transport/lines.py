@@ -24,8 +24,7 @@ Open = Callable[[Iterator[bytes], float], Any]  # begins a KeepOpen call, with a
 class Line:
     """Carries one message at a time. Its call's deadline allows `timeout` for any of them."""
 
-    def __init__(self, open_call: Open, timeout: float, idle: "deque[Line]") -> None:
-        life = min(_LIFE_S, timeout / 10)
+    def __init__(self, open_call: Open, timeout: float, life: float, idle: "deque[Line]") -> None:
         self.server_id = ""  # known once it has asked
         self._idle, self._ends_at = idle, time.monotonic() + life
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
@@ -80,11 +79,12 @@ class Lines:
         self._idle: dict[float, deque[Line]] = {timeout: deque(), math.inf: deque()}
 
     def take(self, open_call: Open, timeout: float) -> Line:
-        """Put it back or close it afterwards. One with an odd timeout is never handed out again."""
-        idle = self._idle[timeout] if timeout in self._idle else deque()
+        """Put it back or close it afterwards. A retry has an odd timeout, which suits no other."""
+        if (idle := self._idle.get(timeout)) is None:
+            return Line(open_call, timeout, 0.0, deque())
         try:
             while not (line := idle.pop()).is_young():
                 line.close()
         except IndexError:
-            return Line(open_call, timeout, idle)
+            return Line(open_call, timeout, min(_LIFE_S, timeout / 10), idle)
         return line

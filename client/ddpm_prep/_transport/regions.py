@@ -47,12 +47,20 @@ def attach(region: prep_pb2.Region, server_id: str = "") -> Block | None:
     finally:
         os.close(handle)
     _mapped.add(memory)
-    return Block(memory, server_id, region.name, to_server)
+    block = Block(memory, server_id, region.name, to_server)
+    return block if refresh(block) else None
 
 
-def refresh(block: Block) -> None:
-    """Drop any pages that the trainer wrote to, so that its view shows the region again."""
-    block.memory.madvise(mmap.MADV_DONTNEED)
+def refresh(block: Block) -> bool:
+    """Drop the trainer's own copies of pages, so that its view shows the region again.
+
+    False if it has locked them. Locking, as by mlockall, copies them for good.
+    """
+    try:
+        block.memory.madvise(mmap.MADV_DONTNEED)
+    except OSError:
+        return False
+    return True
 
 
 def are_scarce() -> bool:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import grpc
 import numpy as np
 
 from ddpm_prep._core.dtypes import DType
@@ -86,7 +87,10 @@ def _on_line(
         line.call.cancel()
         line.close()
         raise
-    line.put_back()
+    if reply:
+        line.put_back()
+    else:  # Idle, it would hold one of the server's calls while this piece needs another.
+        line.close()
     return reply
 
 
@@ -109,10 +113,15 @@ def _through_memory(connection: Connection, line: Line, request: Request) -> Rep
     for name, shape, dtype in cargo.inputs:
         np.ndarray(shape, dtype, block.to_server, cargo.offsets[name])[...] = request.inputs[name]
         codec.describe(getattr(message, name), shape, dtype)
-    batch = line.exchange(envelope.SerializeToString())[0].batch
-    # Only now: after a failure the server might write to it at any later time.
-    connection.recycler.allow_reuse(block)
     memory = connection.recycler.lend(block)
+    try:
+        batch = line.exchange(envelope.SerializeToString())[0].batch
+    except grpc.RpcError as failure:
+        # After any failure but a refusal, the server might write to it at any later time.
+        if failure.code() == grpc.StatusCode.INVALID_ARGUMENT:
+            connection.recycler.allow_reuse(block)
+        raise
+    connection.recycler.allow_reuse(block)
     for name, shape, dtype in cargo.outputs:
         _check(name, getattr(batch, name), shape, dtype)
     tensors: Tensors = {
@@ -126,8 +135,7 @@ def _find_region(connection: Connection, line: Line, size: int) -> Block | None:
     """A region of the replica at the other end of `line`, if it has room for one."""
     if not line.server_id:
         line.ask_for_region(0)
-    if block := connection.recycler.take(size, line.server_id):
-        regions.refresh(block)
+    if (block := connection.recycler.take(size, line.server_id)) and regions.refresh(block):
         return block
     if (region := line.ask_for_region(size)).size < size:
         return None

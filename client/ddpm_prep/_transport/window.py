@@ -96,7 +96,8 @@ class Window:
                 self._progress_at = time.monotonic()
                 task.done.set_result(None)
             except Exception as error:
-                task.done.set_exception(error)
+                # Once nobody waits, its frames would only hold the batch, in a reference cycle.
+                task.done.set_exception(Error("the call was cancelled") if self._closed else error)
             with self._lock:
                 self._running.remove(task)
                 was_alone, self._width = self._width < WIDTH, WIDTH

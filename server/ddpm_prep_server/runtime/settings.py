@@ -4,16 +4,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ddpm_prep._core import rules
-from ddpm_prep._core.info import Limits
+from ddpm_prep._core.info import LEAST_LIMITS, Limits
 from ddpm_prep._wire import channel
 from ddpm_prep.errors import InvalidInput
 from ddpm_prep_server.models.spec import ModelSpec
 
-# The Python client cuts pieces without asking first, so these limits must leave room for one.
 _LIMIT_RANGES = {
-    "max_message_bytes": (8 << 20, 2**31 - 1),
-    "max_piece_samples": (4096, 2**31),
-    "max_bytes_in_flight": (64 << 20, 2**63),
+    "max_message_bytes": (LEAST_LIMITS.max_message_bytes, 2**31 - 1),
+    "max_piece_samples": (LEAST_LIMITS.max_piece_samples, 2**31),
+    "max_bytes_in_flight": (LEAST_LIMITS.max_bytes_in_flight, 2**63),
     "max_calls": (2, 2**16),
     "max_cache_bytes": (0, 2**63),
     "max_shared_bytes": (0, 2**63),
