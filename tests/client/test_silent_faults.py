@@ -20,16 +20,21 @@ SEEDED = {"seed": 0, "schedule": LINEAR}
 
 @pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
 @pytest.mark.parametrize("shape", [(2, 3, 4, 4), (32, 3, 64, 64)])
-def test_a_batch_keeps_what_was_sent(client, shape, convert):
+@pytest.mark.parametrize("shared_memory", [True, False])
+def test_a_batch_keeps_what_was_sent(server, shared_memory, shape, convert):
     sent = normal(3, *shape)
     images, noise, prediction = mine = convert(sent.copy())
     labels = convert(np.arange(shape[0]))
     call = {"alpha_bar_t": 0.5, "source": prediction, "conditions": {"y": labels}}
-    batch = client.prepare(images, noise=noise, **call)
+    with server.client(shared_memory=shared_memory) as client:
+        batch = client.prepare(images, noise=noise, **call)
+        client.prepare(noise, noise=images, **call)
     mine[:, -1, 1, 2, 3] += 1
     labels[0] = 9
     assert np.array_equal([batch.images, batch.noise, batch.source_prediction], sent)
     assert batch.conditions["y"][0] == 0
+    batch.images[...] = 0
+    assert np.array_equal(batch.noise, sent[1])
 
 
 @pytest.mark.parametrize("way", ["adapted", "batch", "slice", "reconstruct"])

@@ -86,13 +86,12 @@ class Assembly:
         if not is_whole:
             inputs = {name: array[part] for name, array in inputs.items()}
         reply = self._exchange(caller, rows, inputs, piece.cargo, sequence)
-        tensors = {**inputs, **reply.tensors}  # The batch keeps what was sent, too.
-        if is_whole and reply.is_own:
-            fetched.tensors = tensors
-        elif is_whole and piece.cargo.nbytes < recycling.LEAST_BYTES:
-            fetched.tensors = {name: array.copy() for name, array in tensors.items()}
-        else:
-            for name, array in tensors.items():
+        for name, array in {**inputs, **reply.tensors}.items():  # It keeps what was sent, too.
+            if is_whole and name in reply.own:
+                fetched.tensors[name] = array
+            elif is_whole and array.nbytes < recycling.LEAST_BYTES:
+                fetched.tensors[name] = array.copy()
+            else:
                 self._place(name, array, part)
 
         batch = reply.batch

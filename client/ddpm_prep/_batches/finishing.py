@@ -64,8 +64,10 @@ def finish(order: Order, fetched: Fetched, derived: Set[str]) -> Batch:
         tensors["images" if name == "latents" else name] = kind.from_host(fetched.tensors[name])
     if derived and deriving.on_device(kind):
         moved = {name: tensor for name, tensor in tensors.items() if name in order.remote}
-        operands = fetched.operands(order, _ALL).items()
-        given = {n: moved[n] if n in moved else kind.from_host(array) for n, array in operands}
+        given = {  # An input may still lie in its message, read-only.
+            name: moved[name] if name in moved else kind.from_host(np.require(array, None, "W"))
+            for name, array in fetched.operands(order, _ALL).items()
+        }
         with kind.lasting():
             tensors |= deriving.derive(order, kind, noising.levels, given, derived)
 

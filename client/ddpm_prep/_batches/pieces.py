@@ -43,7 +43,7 @@ def cut_batch(
         # The trainer then reads the batch where the kernels wrote it.
         size, is_elementwise = count, False
     else:
-        size = _evened(count, safe_size(sample_bytes))
+        size = _evened(count, _fitting(sample_bytes, _PIECE_BYTES, limits.max_piece_samples))
     part = cache(whole.part)
     if is_elementwise and sample_bytes > _PIECE_BYTES:
         lines = _evened(height, _fitting(sample_bytes // height, _PIECE_BYTES, height))

@@ -6,7 +6,7 @@ in shared memory.
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import grpc
@@ -41,11 +41,11 @@ class Request(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """`tensors` has the outputs, and perhaps the inputs as sent. `is_own` if they may be kept."""
+    """`tensors` has the outputs, and perhaps the inputs as sent. The `own` ones may be kept."""
 
     batch: prep_pb2.Batch
     tensors: Tensors
-    is_own: bool = False
+    own: Collection[str] = ()
 
 
 def exchange(caller: Caller, request: Request) -> Reply:
@@ -97,8 +97,19 @@ def _on_line(
 def _in_the_message(_: Connection, line: Line, request: Request) -> Reply:
     envelope, field = prep_pb2.KeepOpenRequest(), request.method.lower()
     request.write(getattr(envelope, field))
-    response, payloads = line.exchange(codec.serialize(envelope, request.inputs, field))
-    return _read(request.cargo, response.batch, payloads)
+    raw = codec.serialize(envelope, request.inputs, field)
+    response, payloads = line.exchange(raw)
+    reply = _read(request.cargo, response.batch, payloads)
+    if len(raw) < framing.SMALL_BYTES:
+        return reply
+    # The message is a copy of the inputs already, which spares the batch making another.
+    sent = framing.decode(prep_pb2.KeepOpenRequest, raw)[1]
+    own: Tensors = {
+        name: np.ndarray(shape, dtype, sent[path])
+        for name, shape, dtype in request.cargo.inputs
+        if (path := f"{field}.{name}") in sent
+    }
+    return Reply(reply.batch, reply.tensors | own, own)
 
 
 def _through_memory(connection: Connection, line: Line, request: Request) -> Reply | None:
@@ -128,7 +139,7 @@ def _through_memory(connection: Connection, line: Line, request: Request) -> Rep
         name: np.ndarray(shape, dtype, memory, cargo.offsets[name])
         for name, shape, dtype in cargo.inputs + cargo.outputs
     }
-    return Reply(batch, tensors, not regions.are_scarce())
+    return Reply(batch, tensors, () if regions.are_scarce() else tensors)
 
 
 def _find_region(connection: Connection, line: Line, size: int) -> Block | None:

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 
+from ddpm_prep._transport import threads
 from ddpm_prep._transport.calls import Caller
 from ddpm_prep._transport.connection import Connection, in_forked_child
 from ddpm_prep.errors import Error
 
 WIDTH = 4  # calls in flight: enough to keep the network and both ends busy
-_LINGER_S = 0.1  # Where work comes sooner, starting a thread for each would show.
 
 Work = Callable[[Caller], None]
 
@@ -25,7 +25,7 @@ class Task:
 
 
 class Window:
-    """Work starts in the order given. The threads are daemons, so that they never delay an exit."""
+    """Work starts in the order given."""
 
     def __init__(self, connection: Connection, *, first_alone: bool = False) -> None:
         """With `first_alone`, no later call can take a model's turn from the first."""
@@ -36,8 +36,7 @@ class Window:
         self._latest: Future[None] | None = None
         self._progress_at = 0.0
         self._closed = False
-        self._idle_threads = 0
-        self._lock = threading.Condition()  # reentrant, as a finalizer may close the window
+        self._lock = threading.RLock()  # A finalizer may close the window at any moment.
 
     def submit(self, work: Work) -> Task:
         task = Task(work, Caller(self._connection, in_background=True, after=self._latest))
@@ -73,7 +72,6 @@ class Window:
             return
         with self._lock:
             self._closed = True
-            self._lock.notify_all()
             for task in self._running:
                 task.caller.cancel()
             while self._queued:
@@ -82,10 +80,9 @@ class Window:
     def _start_threads(self) -> None:
         """A thread claims its own work, so none is lost if starting it is interrupted."""
         with self._lock:
-            self._lock.notify(due := self._count_due())
-            wanted = due - self._idle_threads
+            wanted = min(len(self._queued), self._width - len(self._running))
         for _ in range(wanted):
-            threading.Thread(target=self._work, name="ddpm-prep call", daemon=True).start()
+            threads.start(self._work)
 
     def _work(self) -> None:
         while task := self._claim():
@@ -103,21 +100,13 @@ class Window:
                 was_alone, self._width = self._width < WIDTH, WIDTH
             if was_alone:
                 self._start_threads()
-            del task, work  # A thread that lingers must hold none either.
 
     def _claim(self) -> Task | None:
         with self._lock:
-            self._idle_threads += 1
-            self._lock.wait_for(lambda: self._closed or self._count_due(), _LINGER_S)
-            self._idle_threads -= 1
-            if not self._count_due():
+            if not self._queued or len(self._running) >= self._width:
                 return None
             self._running.append(task := self._queued.popleft())
             return task
-
-    def _count_due(self) -> int:
-        """The tasks that may start now."""
-        return min(len(self._queued), self._width - len(self._running))
 
 
 def run_all(connection: Connection, works: Iterable[Work]) -> None:
