@@ -19,7 +19,7 @@ SEEDED = {"seed": 0, "schedule": LINEAR}
 
 
 @pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
-@pytest.mark.parametrize("shape", [(2, 3, 4, 4), (32, 3, 64, 64)])
+@pytest.mark.parametrize("shape", [(2, 3, 4, 4), (8, 3, 64, 64), (32, 3, 64, 64)])
 @pytest.mark.parametrize("shared_memory", [True, False])
 def test_a_batch_keeps_what_was_sent(server, shared_memory, shape, convert):
     sent = normal(3, *shape)

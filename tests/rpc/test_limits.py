@@ -66,6 +66,7 @@ def stalled_calls(server, count, announce="1"):
             gate.put(None)
 
 
+@pytest.mark.shares_memory  # --wire sets a limit
 def test_info_shows_the_limits(tight, client):
     assert tight.client().info().limits == LIMITS
     assert client.info().limits == Limits()
