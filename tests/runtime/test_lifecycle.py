@@ -133,7 +133,7 @@ def test_keepalive_spares_a_long_call_and_notices_a_frozen_server():
         )
         with first.client(timeout=200) as client:
             raw = request.SerializeToString()
-            client._connection.start("Prepare", raw, len(raw), 200).result()  # 60 s of pings
+            client._connection.call("Prepare", raw, len(raw), 200)  # 60 s of pings
         with ddpm_prep.Client(f"ipv4:{first.address},{second.address}", timeout=200) as client:
             wait_until(lambda: client.info() and second.metric("calls_total"))
             first.process.send_signal(signal.SIGSTOP)
