@@ -25,7 +25,7 @@ def cases(*rows):
 
 
 @cases(
-    ({"alpha_bar_t": 0}, r"alpha_bar_t is 0 for sample 0.*epsilon"),
+    ({"alpha_bar_t": 0}, r"alpha_bar_t is 0.0 .*epsilon"),
     ({"alpha_bar_t": -0.1}, "alpha_bar_t is -0.1 .*from 0 to 1"),
     ({"alpha_bar_t": [1, 1.0001, 1]}, "alpha_bar_t is 1.0001 for sample 1"),
     ({"alpha_bar_t": np.nan}, "alpha_bar_t is nan"),

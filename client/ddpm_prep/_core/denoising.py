@@ -98,6 +98,7 @@ class Denoising(NamedTuple):
             raise InvalidInput("alpha_bar_t was given, but a flow has none; give timesteps")
         if alpha_bar_t is not None and timesteps is None:
             given = PerSample("alpha_bar_t", alpha_bar_t, count, first_index)
+            given.quoted = given.values
             given.require(lambda value: (value >= 0) & (value <= 1), "it must be from 0 to 1")
             levels = Levels(None, given.values)
         elif timesteps is not None and alpha_bar_t is None:

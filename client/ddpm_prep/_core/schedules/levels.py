@@ -76,7 +76,8 @@ class PerSample:
                     "it must be one value, or one per sample"
                 )
             values = values.repeat(count)
-        self._given, self._name, self._first_index = values, name, first_index
+        self._name, self._first_index = name, first_index
+        self.quoted = values  # what an error shows
         self.values = values.astype(FLOAT64)
 
     def require(self, valid: Callable[[Any], Any], rule: str) -> None:
@@ -89,5 +90,5 @@ class PerSample:
             self.refuse(int(are_valid.argmin()), rule)
 
     def refuse(self, row: int, rule: str) -> None:
-        value, sample = self._given[row].item(), self._first_index + row
+        value, sample = self.quoted[row].item(), self._first_index + row
         raise InvalidInput(f"{self._name} is {value} for sample {sample}; {rule}")
