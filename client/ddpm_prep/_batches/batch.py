@@ -11,6 +11,7 @@ import numpy as np
 
 from ddpm_prep._batches.noising import Noising
 from ddpm_prep._core import arrays, families
+from ddpm_prep._core.dtypes import FLOAT64
 from ddpm_prep._core.formulas import Array, PredictionType
 from ddpm_prep._core.schedules.levels import Levels
 from ddpm_prep._core.schedules.schedule import Schedule
@@ -91,9 +92,9 @@ class Batch:
     @cached_property
     def snr(self) -> Array:
         """The signal's power over the noise's, in the working dtype. Infinite without noise."""
-        levels = self._noising.levels
+        signal_scale, noise_scale = self._noising.levels.scales(FLOAT64)
         with np.errstate(divide="ignore", over="ignore"):
-            snr = (levels.signal_scale / levels.noise_scale).ravel() ** 2
+            snr = (signal_scale / noise_scale).ravel() ** 2
             return self._noising.export(snr.astype(self._noising.layout.working))
 
     @cached_property

@@ -105,6 +105,6 @@ def _request(step: Step, rows: slice) -> bytes:
 def _write_whole_batch(request: audit_pb2.AuditRequest, levels: Levels) -> None:
     """Coefficients that were broadcast along another axis put every sample's in each piece."""
     if levels.alpha_bar_t is not None:
-        request.batch_alpha_bar_t.extend(levels.alpha_bar_t.tolist())
+        codec.write_numbers(request, "batch_alpha_bar_t", levels.alpha_bar_t)
     elif levels.timesteps is not None:
-        request.batch_flow_timesteps.extend(levels.timesteps.tolist())
+        codec.write_numbers(request, "batch_flow_timesteps", levels.timesteps)

@@ -55,10 +55,10 @@ def serialize(message: Message, tensors: Mapping[str, HostArray], field: str = "
     holder, payloads = getattr(message, field) if field else message, {}
     for name, array in tensors.items():
         tensor = getattr(holder, name)
-        describe(tensor, array.shape, array.dtype)
         if array.nbytes < framing.SMALL_BYTES:
-            tensor.data = array.tobytes()
+            write_tensor(tensor, array)
         else:
+            describe(tensor, array.shape, array.dtype)
             payloads[f"{field}.{name}" if field else name] = array.ravel().view(np.uint8).data
     return b"".join(framing.splice(message, payloads)) if payloads else message.SerializeToString()
 

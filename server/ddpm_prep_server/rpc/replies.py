@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ddpm_prep._core import rules
+from ddpm_prep._core.dtypes import FLOAT64
 from ddpm_prep._core.formulas import Tensors
 from ddpm_prep._core.layout import Layout
 from ddpm_prep._wire import codec, framing
@@ -63,8 +64,9 @@ def write(
 def _describe(job: Job, batch: prep_pb2.Batch, omit_scales: bool) -> None:
     levels = job.levels
     if not omit_scales:
-        codec.write_numbers(batch, "signal_scale", levels.signal_scale)
-        codec.write_numbers(batch, "noise_scale", levels.noise_scale)
+        signal_scale, noise_scale = levels.scales(FLOAT64)
+        codec.write_numbers(batch, "signal_scale", signal_scale)
+        codec.write_numbers(batch, "noise_scale", noise_scale)
         if levels.alpha_bar_t is not None:
             codec.write_numbers(batch, "alpha_bar_t", levels.alpha_bar_t)
     if levels.timesteps is not None:
