@@ -28,6 +28,7 @@ from ddpm_prep._streams.cursor import Cursor
 from ddpm_prep._streams.epochs import Epochs
 from ddpm_prep._streams.loader import LoaderStream
 from ddpm_prep._streams.plan import Plan
+from ddpm_prep._streams.prefetch import Prefetcher
 from ddpm_prep._streams.ranks import StepHistory, find_share
 from ddpm_prep._streams.stream import BatchStream
 from ddpm_prep._transport.connection import Connection, check_process, tls_credentials
@@ -194,7 +195,7 @@ class Client:
         share = find_share(rules.integer("batch_size", size, 1, MAX_BATCH_SIZE), rank, world_size)
         reader = ItemReader(self._catalog, arguments, keywords, seed, share.batch_size, share.rank)
         epochs = Epochs(items, share, reader.count_samples)
-        stream = LoaderStream(self._connection, epochs, reader, prefetch)
+        stream = LoaderStream(Prefetcher(self._connection, prefetch, exact=True), epochs, reader)
         self._streams.add(stream)
         return stream
 
@@ -336,11 +337,10 @@ class Client:
             embeddings=embeddings,
         )
         stream = BatchStream(
-            self._connection,
+            Prefetcher(self._connection, rules.integer("prefetch", prefetch, 1), exact=False),
             plan,
             rules.integer("start_step", start_step),
             None if steps is None else rules.integer("steps", steps),
-            rules.integer("prefetch", prefetch, 1),
         )
         self._streams.add(stream)
         return stream

@@ -72,7 +72,21 @@ class ModelInfo:
     takes_prompts: bool = False
     size_multiple: int = 1
     embedding_bytes: int = 0  # of one prompt
+    look_ahead: int = 0  # samples of a stream's coming steps in one forward pass; 0 is off
+    look_ahead_area: int = 0  # if not 0, also the most that those samples' height * width add up to
+    takes_latents: bool = False  # known to, whether or not its VAE is hosted
+    lacks_denoiser: bool = False
     server_name: str = field(default="", compare=False)  # of the replica that was asked
+
+    def samples_ahead(self, shape: tuple[int, ...]) -> int:
+        """How many samples of a stream share a forward pass, where x_t has this shape."""
+        if not self.look_ahead_area:
+            return self.look_ahead
+        return min(self.look_ahead, self.look_ahead_area // math.prod(shape[2:]))
+
+    def samples_per_pass(self, shape: tuple[int, ...]) -> int:
+        """The most samples that the denoiser takes at once, where x_t has this shape."""
+        return max(self.micro_batch, self.samples_ahead(shape))
 
     def default_conditions(self, shape: tuple[int, ...]) -> Tensors:
         """SDXL is told the size of each picture, where it was cropped, and the size again."""

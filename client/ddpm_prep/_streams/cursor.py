@@ -7,13 +7,12 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NoReturn, TypeVar
+from typing import Any, ClassVar, NoReturn, Protocol, TypeVar
 
 from ddpm_prep._batches.batch import Batch
 from ddpm_prep._core import rules
 from ddpm_prep._streams.frameworks import Lightning
-from ddpm_prep._streams.prefetch import Prefetcher
-from ddpm_prep._transport.connection import Connection, check_process
+from ddpm_prep._transport.connection import check_process
 from ddpm_prep.errors import Error, InvalidInput
 
 STATE_FORMAT = 2
@@ -31,14 +30,26 @@ class Stats:
     seconds_in_next: float = 0.0  # that, the trainer's own loader, and the client's work
 
 
+class ReadAhead(Protocol):
+    """What works on a stream's coming batches in the background."""
+
+    seconds_waiting: float
+
+    def clear(self) -> None:
+        """Forget the batches that are under way."""
+
+    def close(self) -> None:
+        """Stop for good."""
+
+
 class Cursor(ABC):
     """Fetching starts with the first `next`, and stops when the stream is closed or dropped."""
 
     _KIND: ClassVar[str]  # the method of Client that makes it
 
-    def __init__(self, connection: Connection, step: int, prefetch: int, *, exact: bool) -> None:
+    def __init__(self, ahead: ReadAhead, step: int) -> None:
         self._step = step
-        self._ahead = Prefetcher(connection, prefetch, exact)
+        self._ahead = ahead
         self._lock = threading.Lock()
         self._closed = False
         self._lightning: Lightning | None = None

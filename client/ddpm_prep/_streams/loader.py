@@ -12,7 +12,7 @@ from ddpm_prep._batches.order import Order
 from ddpm_prep._streams import frameworks
 from ddpm_prep._streams.cursor import Cursor
 from ddpm_prep._streams.epochs import Epochs, Place
-from ddpm_prep._transport.connection import Connection
+from ddpm_prep._streams.prefetch import Prefetcher
 from ddpm_prep.errors import InvalidInput
 
 
@@ -46,11 +46,10 @@ class LoaderStream(Cursor):
     """
 
     _KIND = "prepare_each"
+    _ahead: Prefetcher
 
-    def __init__(
-        self, connection: Connection, epochs: Epochs, reader: Reader, prefetch: int
-    ) -> None:
-        super().__init__(connection, 0, prefetch, exact=True)
+    def __init__(self, ahead: Prefetcher, epochs: Epochs, reader: Reader) -> None:
+        super().__init__(ahead, 0)
         self._epochs, self._reader = epochs, reader
         self._go_to(epochs.start_of(0))
 

@@ -9,7 +9,7 @@ from ddpm_prep._batches.batch import Batch
 from ddpm_prep._batches.order import Order
 from ddpm_prep._streams.cursor import NO_DATALOADER, Cursor
 from ddpm_prep._streams.plan import Plan
-from ddpm_prep._transport.connection import Connection
+from ddpm_prep._streams.prefetch import Prefetcher
 
 
 class BatchStream(Cursor):
@@ -20,11 +20,10 @@ class BatchStream(Cursor):
     """
 
     _KIND = "batches"
+    _ahead: Prefetcher
 
-    def __init__(
-        self, connection: Connection, plan: Plan, start_step: int, steps: int | None, prefetch: int
-    ) -> None:
-        super().__init__(connection, start_step, prefetch, exact=False)
+    def __init__(self, ahead: Prefetcher, plan: Plan, start_step: int, steps: int | None) -> None:
+        super().__init__(ahead, start_step)
         self._plan, self._start_step, self._steps = plan, start_step, steps
 
     def __iter__(self) -> BatchStream:

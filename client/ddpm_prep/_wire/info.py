@@ -14,6 +14,7 @@ from ddpm_prep.v1 import prep_pb2
 _AS_THEY_ARE = (
     *("name", "fingerprint", "full_fingerprint", "precision", "family", "micro_batch"),
     *("takes_prompts", "size_multiple", "embedding_bytes"),
+    *("look_ahead", "look_ahead_area", "takes_latents", "lacks_denoiser"),
 )
 _OPTIONAL = ("channels", "pixel_channels", "pixels_per_latent")
 _LISTS = ("required_conditions", "parts")

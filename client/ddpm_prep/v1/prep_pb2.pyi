@@ -1219,6 +1219,10 @@ class Model(google.protobuf.message.Message):
     TAKES_PROMPTS_FIELD_NUMBER: builtins.int
     SIZE_MULTIPLE_FIELD_NUMBER: builtins.int
     EMBEDDING_BYTES_FIELD_NUMBER: builtins.int
+    LOOK_AHEAD_FIELD_NUMBER: builtins.int
+    LOOK_AHEAD_AREA_FIELD_NUMBER: builtins.int
+    TAKES_LATENTS_FIELD_NUMBER: builtins.int
+    LACKS_DENOISER_FIELD_NUMBER: builtins.int
     name: builtins.str
     """What requests call it."""
     fingerprint: builtins.str
@@ -1230,7 +1234,7 @@ class Model(google.protobuf.message.Message):
     channels: builtins.int
     """The channels that it takes, if known."""
     micro_batch: builtins.int
-    """The most samples in one forward pass."""
+    """The most samples in one forward pass, unless a block of `look_ahead` has more."""
     full_fingerprint: builtins.str
     """The SHA-256 of what it computes: the weights and settings of all its parts, in hex."""
     family: builtins.str
@@ -1245,6 +1249,18 @@ class Model(google.protobuf.message.Message):
     """The height and width of x_t must be multiples of this."""
     embedding_bytes: builtins.int
     """The size of one prompt's embeddings."""
+    look_ahead: builtins.int
+    """How many samples of one stream's coming steps should share a forward pass. 0 means that each
+    step should go alone.
+    """
+    look_ahead_area: builtins.int
+    """If not 0, large samples go in smaller blocks: a block has at most this number divided by the
+    height times the width of x_t.
+    """
+    takes_latents: builtins.bool
+    """Whether its denoiser is known to take latents, so that pixels need a VAE among `parts`."""
+    lacks_denoiser: builtins.bool
+    """Whether it is hosted without its denoiser, and so gives no source output."""
     @property
     def schedule(self) -> ddpm_prep.v1.schedule_pb2.Schedule:
         """The schedule that it was trained on, as betas unless it is a flow."""
@@ -1281,9 +1297,13 @@ class Model(google.protobuf.message.Message):
         takes_prompts: builtins.bool = ...,
         size_multiple: builtins.int = ...,
         embedding_bytes: builtins.int = ...,
+        look_ahead: builtins.int = ...,
+        look_ahead_area: builtins.int = ...,
+        takes_latents: builtins.bool = ...,
+        lacks_denoiser: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_channels", b"_channels", "_pixel_channels", b"_pixel_channels", "_pixels_per_latent", b"_pixels_per_latent", "channels", b"channels", "pixel_channels", b"pixel_channels", "pixels_per_latent", b"pixels_per_latent", "schedule", b"schedule"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_channels", b"_channels", "_pixel_channels", b"_pixel_channels", "_pixels_per_latent", b"_pixels_per_latent", "channels", b"channels", "embedding_bytes", b"embedding_bytes", "family", b"family", "fingerprint", b"fingerprint", "full_fingerprint", b"full_fingerprint", "micro_batch", b"micro_batch", "name", b"name", "parts", b"parts", "pixel_channels", b"pixel_channels", "pixels_per_latent", b"pixels_per_latent", "precision", b"precision", "prediction_type", b"prediction_type", "required_conditions", b"required_conditions", "schedule", b"schedule", "size", b"size", "size_multiple", b"size_multiple", "takes_prompts", b"takes_prompts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_channels", b"_channels", "_pixel_channels", b"_pixel_channels", "_pixels_per_latent", b"_pixels_per_latent", "channels", b"channels", "embedding_bytes", b"embedding_bytes", "family", b"family", "fingerprint", b"fingerprint", "full_fingerprint", b"full_fingerprint", "lacks_denoiser", b"lacks_denoiser", "look_ahead", b"look_ahead", "look_ahead_area", b"look_ahead_area", "micro_batch", b"micro_batch", "name", b"name", "parts", b"parts", "pixel_channels", b"pixel_channels", "pixels_per_latent", b"pixels_per_latent", "precision", b"precision", "prediction_type", b"prediction_type", "required_conditions", b"required_conditions", "schedule", b"schedule", "size", b"size", "size_multiple", b"size_multiple", "takes_latents", b"takes_latents", "takes_prompts", b"takes_prompts"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_channels", b"_channels"]) -> typing.Literal["channels"] | None: ...
     @typing.overload
