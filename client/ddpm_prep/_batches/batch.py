@@ -107,13 +107,17 @@ class Batch:
         """Each sample's row in the image set. None for a batch that came from no set."""
         return self._get("image_indices") if "image_indices" in self._tensors else None
 
-    def predict(self, model: Any) -> Array:
-        """Call the trainer's denoiser as the source was called, with `conditions`.
+    def predict(self, model: Any, **conditions: Any) -> Array:
+        """Call the trainer's denoiser as the source was called, with the batch's conditions.
 
         Returns the prediction in x_t's shape, with its gradient. `model` may be a diffusers
         denoiser, also inside DDP, PEFT or torch.compile, or any `f(x_t, timesteps, **conditions)`.
+
+        `conditions` take the place of the batch's own, and keep their gradients. Each has one row
+        per sample, or is a number that holds for every sample.
         """
-        return self._noising.predict("model", model, self.x_t, self.conditions)
+        given = {name: self._read_condition(name, rows) for name, rows in conditions.items()}
+        return self._noising.predict("model", model, self.x_t, self.conditions | given)
 
     def decode(self, latents: Any, vae: Any) -> Array:
         """The pixels that scaled latents stand for, by the trainer's VAE, with their gradient."""
@@ -167,6 +171,19 @@ class Batch:
             with self._noising.kind.lasting():
                 self._tensors[name] = make()
         return self._tensors[name]
+
+    def _read_condition(self, name: str, rows: Any) -> Array:
+        if arrays.kind_of(rows) is arrays.NUMPY:
+            host = arrays.to_host(name, rows)
+            if host.dtype == FLOAT64 and not isinstance(rows, np.ndarray):  # Python's floats
+                host = host.astype(self._noising.layout.working)
+            rows = np.full(len(self), host) if host.ndim == 0 else host
+        if tuple(rows.shape[:1]) != (len(self),):
+            raise InvalidInput(
+                f"{name} has shape {list(rows.shape)} for {len(self)} samples; "
+                "it must be a number, or have one row per sample"
+            )
+        return self._noising.kind.take_in(rows)
 
     def _map(self, noising: Noising, change: Callable[[Array], Array]) -> Batch:
         """A batch of changed tensors. Those that were not made yet stay so."""
