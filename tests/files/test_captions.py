@@ -26,6 +26,7 @@ def captions(tmp_path):
     ("name", "content"),
     [
         *((name, CAPTION) for name in ["a.txt", "a.TXT", "A.txt", "a.jpg.txt"]),
+        *((name, CAPTION) for name in ["a.caption", "A.Caption", "a.txt.txt", "a.jpg.txt.txt"]),
         ("a.txt", CAPTION.replace(" ", "\xa0")),
         ("metadata.jsonl", JSONL),
         ("metadata.csv", CSV),
@@ -45,6 +46,9 @@ def test_every_way_to_save_a_caption_gives_the_same(captions, name, content, sta
         'file_name\ttext\na.jpg\ta "café", at night',
         'My photos,,\n,,\n"File_Name", Caption ,\n./a.jpg , "a ""café"", at night",\n,,\n',
         ',prompt,label,file_name\n0,"a ""café"", at night",3,a.jpg',
+        'file_name,text\na.jpg,"a ""café"", at night",,',
+        'file_name,text,notes\na.jpg,"a ""café"", at night", blurred',
+        'file_name, text, by, notes\na.jpg, "a ""café"", at night", me, blurred',
     ],
 )
 def test_a_spreadsheets_csv_is_read(captions, content):
@@ -89,6 +93,31 @@ def test_accents_match_in_either_unicode_form(captions):
     assert captions(files) == ["1", "2", "3"]
 
 
+def test_a_txt_comes_before_a_caption_file(captions):
+    files = {"a.txt": "tags", "a.caption": "words", "b.jpg": "", "b.caption": "words"}
+    assert captions(files | {"metadata.csv": "file_name,text\nb.jpg,x"}) == ["tags", "words"]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("A.JPG", "D/a.Jpg"),
+        (r"C:\pics\a.jpg", r"C:\pics\d\a.jpg"),
+        (r"\\nas\pics\A.JPG", r"c:/pics/D/a.jpg"),
+        ("/no/such/home/a.jpg", "/no/such/home/d/a.jpg"),
+    ],
+)
+def test_names_from_another_machine_are_read_where_one_picture_fits(captions, names):
+    table = "file_name,text\n{},outer\n{},inner".format(*names)
+    assert captions({"d/a.jpg": "", "metadata.csv": table}) == ["outer", "inner"]
+
+
+def test_an_exact_name_comes_before_a_nearer_one_in_another_case(captions):
+    files = {"d/b.jpg": "", "d/metadata.csv": "file_name,text\nB.JPG,loose"}
+    files["metadata.csv"] = "file_name,text\nA.JPG,loose\na.jpg,1\nd/b.jpg,2"
+    assert captions(files) == ["1", "2"]
+
+
 def test_a_column_can_be_chosen(captions):
     files = {"a.txt": "beside", "metadata.csv": "file_name,text,Long\na.jpg,short,longer"}
     assert captions(files, column="Long") == ["longer"]
@@ -108,6 +137,29 @@ def test_a_column_can_be_chosen(captions):
         ({"metadata.csv": "file_name,text,prompt\na.jpg,x,y"}, "pass column="),
         ({"metadata.csv": "file_name,text,text\na.jpg,x,y"}, "two columns are named text"),
         ({"metadata.csv": "file_name,text\na.jpg,a cat, asleep"}, "line 2 .* in quotes"),
+        *(
+            ({"metadata.csv": table}, "line 2 .* in quotes")
+            for table in [
+                "file_name,text,notes\na.jpg,a house, by a lake,",
+                "file_name,text,notes\na.jpg,house,lake,",
+                "file_name,text,notes\na.jpg,a house, by a lake",
+                "file_name,text,notes,\na.jpg,a house, by a lake,",
+                "file_name;notes;text\na.jpg;dark; blurred",
+            ]
+        ),
+        ({"a.txt.jpg": "", "a.txt.txt": "x"}, "there is no a.txt beside it"),
+        ({"a.txt.rtf": "x"}, "a.txt.rtf nearly fits"),
+        ({"a .txt": "x"}, "a .txt nearly fits"),
+        ({"metadata.csv.txt": CSV}, "metadata.csv.txt nearly fits"),
+        ({"metadata.csv": "file_name,text\na.png,x"}, "'a.png' on line 2 .* nearly fits"),
+        ({"metadata.csv": "file_name,text\na,x"}, "'a' on line 2 .* nearly fits"),
+        ({"metadata.csv": "file_name,text\ngone/a.jpg,x"}, "'gone/a.jpg' on line 2 .* nearly"),
+        ({"A.JPG": "", "metadata.csv": "file_name,text\nA.JPG,x"}, "'A.JPG' on line 2 .* nearly"),
+        (
+            {"A.JPG": "", "A.JPG.txt": "", "metadata.csv": "file_name,text\nA.jpg,x"},
+            "'A.jpg' on line 2 .* nearly",
+        ),
+        ({"metadata.csv": "file_name,text\nC:/1/a.jpg,x\nC:/2/a.jpg,y"}, "lines 2, 3 .* disagree"),
         ({"metadata.csv": 'file_name,text\na.jpg,"a cat\nb.jpg,x'}, "cannot read line 2"),
         ({"metadata.csv": "file_name,text\na.jpg,x\na.jpg,y"}, "lines 2, 3 .* disagree"),
         ({"metadata.jsonl": JSONL + '{"file_name": '}, "line 2 .* is not one JSON object"),

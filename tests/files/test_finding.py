@@ -23,6 +23,8 @@ def picture(file, shade=0):
         "$RECYCLE.BIN/S-1-5/$R1.jpg",
         "a-masklabel.png",
         "a-condlabel.png",
+        "_controls/a.depth.png",
+        "trip/_controls/b.pose.jpg",
         "gone-MaskLabel.PNG",
         "MVI_0001.THM",
         "a.jpg~",
@@ -39,7 +41,8 @@ def test_thumbnails_labels_and_leftovers_are_passed_over(tmp_path, clutter):
 
 
 def test_pictures_whose_names_only_resemble_clutter_are_found(tmp_path):
-    names = ["#1/a.png", "@artist/a.png", "face.png", "face_mask.png", "thumbnails/a.png"]
+    names = ["#1/a.png", "@artist/a.png", "controls/a.png", "face.png", "face_mask.png"]
+    names += ["thumbnails/a.png"]
     files = [picture(tmp_path / name) for name in names]
     assert find_images(tmp_path) == files
 

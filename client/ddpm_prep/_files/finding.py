@@ -21,8 +21,9 @@ _SUFFIXES = {".avif", ".heic", ".heics", ".heif", ".heifs", ".hif", ".mpo", *UNR
     if name in Image.OPEN and name not in _NO_PICTURES
 }
 
-# Thumbnails, deleted files and snapshots. All names below are compared in lower case.
+# Thumbnails, deleted files, snapshots and caches. All names below are compared in lower case.
 _SYSTEM_FOLDERS = {
+    "_controls",  # ai-toolkit's depth maps, poses and masks
     *("@eadir", "#recycle", "#snapshot"),  # Synology
     *("@__thumb", "@recycle", "@recently-snapshot"),  # QNAP
     *("$recycle.bin", "system volume information", "__macosx", "lost+found"),

@@ -53,11 +53,12 @@ def load_images(
 def load_captions(paths: PathName | Iterable[PathName], *, column: str | None = None) -> list[str]:
     """The caption of each picture that `load_images(paths)` reads, in its order.
 
-    It comes from NAME.txt beside the picture, or else from the nearest metadata.jsonl or
-    metadata.csv that lists it, in its folder or one above. A picture without one is an error.
+    It comes from NAME.txt or NAME.caption beside the picture, or else from the nearest
+    metadata.jsonl or metadata.csv that lists it, in its folder or one above. A picture without
+    one is an error.
 
     Args:
-        column: Read this column of the metadata, and no NAME.txt. The default is whichever of
+        column: Read this column of the metadata, and no text file. The default is whichever of
             `text`, `caption` and `prompt` the metadata has.
     """
     if not isinstance(column, str | None):

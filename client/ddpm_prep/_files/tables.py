@@ -6,8 +6,10 @@ import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
+from ddpm_prep._core import rules
 from ddpm_prep.errors import InvalidInput
 
 KEY = "file_name"  # the column that names a row's picture
@@ -68,17 +70,37 @@ def _csv_rows(file: Path, lines: list[str]) -> Iterator[Row]:
         names = [column_name(heading) for heading in next(reader)]
         if twice := [name for name in names if name and names.count(name) > 1]:
             raise csv.Error(f"two columns are named {twice[0]}")
-        while names[-1] == "":
-            names.pop()
         number = above + reader.line_num + 1
         for cells in reader:
-            if "".join(cells[len(names) :]).strip():
-                raise csv.Error(f"too many cells; put a caption with {delimiter!r} in quotes")
+            typed = "".join(lines[number - 1 : above + reader.line_num])
+            _check_cell_count(names, cells, delimiter)
+            if f"{delimiter} " not in lines[above]:
+                _check_spaces(names, cells, delimiter, typed)
             if "".join(cells).strip():
                 yield Row(file, number, dict(zip(names, cells, strict=False)))
             number = above + reader.line_num + 1
     except csv.Error as error:
         raise InvalidInput(f"cannot read line {number} of {file}: {error}") from None
+
+
+def _check_cell_count(names: list[str], cells: list[str], delimiter: str) -> None:
+    """Spare empty cells are harmless, unless a caption that was cut in two can explain them."""
+    filled = [place for place, cell in enumerate(cells) if cell.strip()]
+    last_named = max(place for place, name in enumerate(names) if name)
+    if max(filled, default=0) > last_named or (len(cells) > len(names) and len(filled) > 2):
+        raise csv.Error(f"too many cells; put a caption with {delimiter!r} in quotes")
+
+
+def _check_spaces(names: list[str], cells: list[str], delimiter: str, typed: str) -> None:
+    """A row that leaves out its last cells has room for half a caption. The space betrays that."""
+    if delimiter not in ",;":
+        return
+    for name, (cell, following) in zip(names, pairwise(cells), strict=False):
+        if name != KEY and cell and following and f"{cell}{delimiter} {following}" in typed:
+            raise csv.Error(
+                f"{rules.brief(following)} may be the rest of {rules.brief(cell)}; put a caption "
+                f"with {delimiter!r} in quotes, or else take out the space between the cells"
+            )
 
 
 def _header(file: Path, lines: list[str]) -> tuple[int, str]:
