@@ -5,17 +5,27 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ddpm_prep._batches.noising import Noising
 from ddpm_prep._core import arrays, families
 from ddpm_prep._core.dtypes import FLOAT64
-from ddpm_prep._core.formulas import Array, PredictionType
+from ddpm_prep._core.formulas import Array, HostArray, PredictionType
 from ddpm_prep._core.schedules.levels import Levels
 from ddpm_prep._core.schedules.schedule import Schedule
 from ddpm_prep.errors import InvalidInput, MissingOutput
+
+
+class Held(NamedTuple):
+    """Makes a tensor from an array that the trainer holds, such as float pixels from uint8."""
+
+    load: Callable[[], HostArray]
+    export: Callable[[HostArray], Array]
+
+    def __call__(self) -> Array:
+        return self.export(self.load())
 
 
 def _tensor(name: str, needs: str = "") -> Any:
@@ -68,6 +78,11 @@ class Batch:
         """The float, flipped pixels that x0 stands for. Without a VAE, that is `images`."""
         if self._noising.layout.pixel_shape is None:
             return self.images
+        if "pixels" not in self._tensors and self._noising.layout.encodes:
+            raise MissingOutput(
+                "this batch has no pixels; a recording of a loader keeps them only if the stream "
+                "has outputs=[..., 'pixels']"
+            )
         if "pixels" not in self._tensors:
             raise MissingOutput("this batch has no pixels, since it was made from latents")
         return self._get("pixels")
@@ -198,6 +213,11 @@ class Batch:
         batch = Batch(noising, tensors, conditions, self.step)
         batch.item = self.item
         return batch
+
+
+def take_apart(batch: Batch) -> tuple[Noising, dict[str, Array | Callable[[], Array]]]:
+    """What a batch was constructed from. A tensor that nobody has read may still be a function."""
+    return batch._noising, dict(batch._tensors)
 
 
 def concatenate(batches: Iterable[Batch]) -> Batch:

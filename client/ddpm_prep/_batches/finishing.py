@@ -1,12 +1,12 @@
 """Makes a Batch of what was fetched. This alone touches the trainer's device and its models."""
 
-from collections.abc import Callable, Set
+from collections.abc import Set
 from functools import partial
 
 import numpy as np
 
 from ddpm_prep._batches import branches, deriving
-from ddpm_prep._batches.batch import Batch
+from ddpm_prep._batches.batch import Batch, Held
 from ddpm_prep._batches.noising import Noising
 from ddpm_prep._batches.order import Order
 from ddpm_prep._core import dtypes, formulas
@@ -102,11 +102,14 @@ def _conditions(order: Order, fetched: Fetched) -> dict[str, Array]:
 
 def _held(order: Order, fetched: Fetched, noising: Noising) -> dict[str, Array]:
     """A function for each tensor that the trainer has without the server."""
-    held = {n: partial(_export, noising, n, fetched.tensors[n].view) for n in order.inputs}
+    held: dict[str, Array] = {
+        name: Held(fetched.tensors[name].view, partial(_export, noising, name))
+        for name in order.inputs
+    }
     if order.draw:
         images = order.draw.uploader.image_set
         gather = partial(images.gather, fetched.indices, fetched.flipped)
-        held["images"] = partial(_export, noising, "images", gather)
+        held["images"] = Held(gather, partial(_export, noising, "images"))
         held["image_indices"] = partial(noising.export, fetched.indices)
     if order.layout.encodes:
         held["pixels"] = held.pop("images")
@@ -115,8 +118,8 @@ def _held(order: Order, fetched: Fetched, noising: Noising) -> dict[str, Array]:
     return held
 
 
-def _export(noising: Noising, name: str, load: Callable[[], HostArray]) -> Array:
-    array, layout = load(), noising.layout
+def _export(noising: Noising, name: str, array: HostArray) -> Array:
+    layout = noising.layout
     if name == "images":
         array = dtypes.widen_images(array, layout.working)
     if name.endswith("prediction") and array.dtype != layout.result:
