@@ -22,7 +22,7 @@ TIMESTEPS = (499, 900, 999)
 HEADER = ["Options", "Bare float32, ms", "Hosted, ms", "Ratio", "Images a second"]
 HEADER += [f"RMS error, t={t}" for t in TIMESTEPS]
 OPTIONS = ["", ",autocast=bfloat16", ",compile=true", ",autocast=bfloat16,compile=true"]
-CUDA_OPTIONS = ["", ",tf32=true", ",autocast=float16", *OPTIONS[1:]]
+CUDA_OPTIONS = ["", ",tf32=false", ",tf32=true", ",autocast=float16", *OPTIONS[1:]]
 
 
 def unet_256():
@@ -40,7 +40,7 @@ def unet_256():
 def measure(unet, client, count):
     images = photographs(unet.config.sample_size).repeat(count, 1, 1, 1)[:count]
     hosted, errors = partial(client.prepare, images, seed=0, source="m"), []
-    for _ in range(3):  # The server records its CUDA graphs.
+    for _ in range(3):
         hosted()
     for t in TIMESTEPS:
         batch = hosted(timesteps=t)
@@ -61,7 +61,7 @@ def rows(unet, location, count, options):
             server.await_serving(seconds=1800)
         for option, server in zip(options, servers, strict=True):
             with server, server.client() as client:
-                yield option[1:] or "float32", *measure(unet, client, count)
+                yield option[1:] or "default", *measure(unet, client, count)
 
 
 def main(devices):

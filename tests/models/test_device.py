@@ -13,9 +13,9 @@ from ddpm_prep._core import arrays
 from ddpm_prep.errors import Unavailable
 from ddpm_prep_server.models.device import Device
 from ddpm_prep_server.models.fingerprints import fingerprint
-from ddpm_prep_server.models.forward import tuned
 from ddpm_prep_server.models.spec import parse
 from ddpm_prep_server.models.stage import Inputs, Stage
+from ddpm_prep_server.models.tuning import tuned
 from tests.support import factories, models
 from tests.support.harness import Server, normal, pixels, run_python, wait_until
 from tests.support.models import relative_error
@@ -55,7 +55,7 @@ def wide():
 
 @pytest.fixture(scope="module")
 def on_gpu():
-    specs = f"--model=full={HERE}:wide", f"--model=tf32={HERE}:wide,tf32=true"
+    specs = f"--model=full={HERE}:wide,tf32=false", f"--model=tf32={HERE}:wide"
     with Server(*specs, "--device=cuda") as server, server.client() as client:
         yield client
 
@@ -105,7 +105,7 @@ def test_only_the_pass_that_lost_the_device_is_blamed(monkeypatch):
 def test_a_stock_model_runs_channels_last_with_its_fingerprint_and_its_results():
     unet, timesteps = models.small_unet(), torch.arange(4)
     before, expected = fingerprint(unet), unet(IMAGES, timesteps).sample
-    found = tuned(unet, parse("m=unet"))(IMAGES, timesteps).sample
+    found = tuned(unet, parse("m=unet"), IMAGES.device)(IMAGES, timesteps).sample
     assert unet.conv_in.weight.is_contiguous(memory_format=torch.channels_last)
     assert fingerprint(unet) == before
     assert relative_error(found, expected) < 1e-5
@@ -116,21 +116,8 @@ def test_an_operators_model_keeps_its_layout():
         def forward(self, x):
             return self.first(x).view(len(x), -1)
 
-    assert torch.equal(tuned(Flattens(), parse("m=my:factory"))(IMAGES), Flattens()(IMAGES))
-
-
-def test_each_model_runs_in_its_own_precision_whatever_was_set_before():
-    class Reports(nn.Module):
-        def forward(self, _):
-            backends = torch.backends
-            operations = backends.cudnn.conv, backends.cuda.matmul, backends.mkldnn.conv
-            return [operation.fp32_precision for operation in operations]
-
-    full, tf32 = (tuned(Reports(), parse(f"m=my:factory,tf32={on}")) for on in ("false", "true"))
-    with torch.backends.flags(fp32_precision="tf32"):
-        assert tf32(IMAGES) == ["tf32", "ieee", "ieee"]
-        assert Reports()(IMAGES) == ["ieee", "ieee", "ieee"]  # as a VAE is called
-        assert full(IMAGES) == ["ieee", "ieee", "ieee"]
+    forward = tuned(Flattens(), parse("m=my:factory"), IMAGES.device)
+    assert torch.equal(forward(IMAGES), Flattens()(IMAGES))
 
 
 def test_a_model_has_one_precision():
@@ -139,9 +126,9 @@ def test_a_model_has_one_precision():
 
 
 @pytest.mark.gpu
-def test_tf32_is_off_unless_asked_for_and_then_matches_a_default_trainer(on_gpu):
+def test_the_default_matches_a_default_trainer_and_tf32_can_be_turned_off(on_gpu):
     info = on_gpu.info().models
-    assert (info["full"].precision, info["tf32"].precision) == ("float32", "tf32")
+    assert (info["full"].precision, info["tf32"].precision) == ("float32", "tf32 convolutions")
     tf32, full = (on_gpu.prepare(IMAGES, source=name, **PREDICTION) for name in ("tf32", "full"))
     exact = Wide().double()(full.x_t.double(), None)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
@@ -149,21 +136,6 @@ def test_tf32_is_off_unless_asked_for_and_then_matches_a_default_trainer(on_gpu)
     assert relative_error(full.source_prediction, exact) < 1e-5
     assert relative_error(trainers, exact) > 1e-4
     assert relative_error(tf32.source_prediction, trainers) < 1e-5
-
-
-@pytest.mark.gpu
-def test_a_replayed_model_gives_each_call_its_own_result():
-    unet, passes = models.small_unet(**models.LABELLED).cuda(), []
-    unet.register_forward_hook(lambda *_: passes.append(None))
-    forward, calls = tuned(unet, parse("m=unet")), []
-    for seed, count in enumerate([4, 3] * 5):
-        x_t, numbers = torch.from_numpy(normal(count, 3, 16, 16, seed=seed)), torch.arange(count)
-        calls.append((x_t.cuda(), numbers.cuda() * seed, (numbers.cuda() + seed) % 10))
-    with torch.no_grad():
-        found = [forward(x_t, t, class_labels=labels).sample for x_t, t, labels in calls]
-        assert len(passes) == 6  # For each size, two that run and one that is recorded.
-        for result, call in zip(found, calls, strict=True):
-            assert relative_error(result, unet(*call).sample) < 1e-6
 
 
 @pytest.mark.gpu

@@ -72,7 +72,7 @@ def test_the_device_gives_the_bits_of_the_cpu_kernels(hosted, name, dtype):
 def test_pretrained_model_agrees_and_stays_frozen(device, tmp_path):
     location = CIFAR if device == "cpu" else models.save(tmp_path, models.cifar_shaped(), flat=True)
     unet, photos = diffusers.UNet2DModel.from_pretrained(location), models.photographs()
-    specs = parse(f"cifar10={location}"), parse("tiny=tests.support.factories:tiny")
+    specs = parse(f"cifar10={location},tf32=false"), parse("tiny=tests.support.factories:tiny")
     with (
         running(Settings(listen="127.0.0.1:0", models=specs, device=device)) as server,
         Client(server.address) as client,

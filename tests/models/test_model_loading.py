@@ -282,8 +282,8 @@ def test_an_absent_gpu_is_an_error():
 )
 def test_a_compiled_model_agrees_with_the_eager_one(device):
     specs = {
-        "eager": "tests.support.factories:tiny",
-        "compiled": "tests.support.factories:tiny,compile=true,size=8",
+        "eager": "tests.support.factories:tiny,tf32=false",
+        "compiled": "tests.support.factories:tiny,tf32=false,compile=true,size=8",
     }
     images = torch.from_numpy(normal(19, 3, 8, 8))
     with embedded(models=specs, device=device, timeout=280) as client:

@@ -11,8 +11,8 @@ from ddpm_prep_server.models.stage import Inputs
 
 
 class Hosted:
-    def __init__(self, spec):
-        self._host = ModelHost([parse(f"m={spec}")], "cpu")
+    def __init__(self, spec, device="cpu"):
+        self._host = ModelHost([parse(f"m={spec}")], device)
         self.model = self._host.models["m"]
         self.info = self.model.info
 

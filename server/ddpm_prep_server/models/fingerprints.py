@@ -31,36 +31,45 @@ _INERT = re.compile(
 # What torch.compile puts in a module's name, and what transformers 4 put in CLIP's.
 _WRAPPING = re.compile(r"_orig_mod(\.|$)|^text_model(\.|$)")
 _SAMPLE_TEXT = "A  photo's\tCaf\u00e9 cafe\u0301, \uff21\ufb01 42!"  # shows how text is normalised
+_HASHED_AT_ONCE = 1 << 21  # elements, so that no large tensor is copied whole
 _MAX_DEPTH = 6  # of nested settings, which may refer to themselves
 
 
 def fingerprint(module: torch.nn.Module) -> str:
     """The SHA-256 of a module's parameters and persistent buffers in float32, with their names."""
-    return _hash_weights(module.state_dict())
+    return hash_weights(module.state_dict())
 
 
-def full_fingerprint(parts: Mapping[str, Any], denoiser: Any, denoiser_fingerprint: str) -> str:
-    """The SHA-256 of every part's weights and settings. The denoiser's are not hashed twice."""
-    described: dict[str, Any] = {}
+def full_fingerprint(
+    parts: Mapping[str, Any], hashes: Mapping[str, str], options: Mapping[str, Any]
+) -> str:
+    """The SHA-256 of every part's weights and settings.
+
+    `hashes` has the hash of each module's `bare_state`, and `options` the operator's options that
+    change what the parts compute.
+    """
+    described: dict[str, Any] = {"options": options} if options else {}
     for name, part in parts.items():
-        if not isinstance(part, torch.nn.Module):
+        if isinstance(part, torch.nn.Module):
+            described[name] = hashes[name], dict(_modules("", part))
+        else:
             described[name] = _tokenizer(part)
-            continue
-        state = part.state_dict()
-        bare = {_WRAPPING.sub("", key): tensor for key, tensor in state.items()}
-        is_known = part is denoiser and bare.keys() == state.keys()
-        weights = denoiser_fingerprint if is_known else _hash_weights(bare)
-        described["denoiser" if part is denoiser else name] = weights, dict(_modules("", part))
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
 
 
-def _hash_weights(state: Mapping[str, Any]) -> str:
+def bare_state(module: torch.nn.Module) -> dict[str, Any]:
+    """Its weights, under names that no wrapper has changed."""
+    return {_WRAPPING.sub("", name): tensor for name, tensor in module.state_dict().items()}
+
+
+def hash_weights(state: Mapping[str, Any]) -> str:
     digest = hashlib.sha256()
     for name, tensor in sorted(state.items()):
         if isinstance(tensor, torch.Tensor):
-            tensor = tensor.cpu().float() if tensor.is_floating_point() else tensor.cpu()
-            digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
-            digest.update(tensor.contiguous().reshape(-1).view(torch.uint8).numpy().data)
+            dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+            digest.update(f"{name} {dtype} {list(tensor.shape)}\n".encode())
+            for chunk in tensor.reshape(-1).split(_HASHED_AT_ONCE):
+                digest.update(chunk.cpu().to(dtype).contiguous().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

@@ -27,6 +27,7 @@ class Fit:
     max_side: int | None = None
     square: bool = False
     small_side: int | None = None  # one that is known to work, for a quick trial
+    takes_latents: bool = False
 
     def check(
         self, model: str, shape: tuple[int, ...], conditions: Mapping[str, HostArray]
@@ -37,9 +38,10 @@ class Fit:
                 f"the batch has {channels} channels but model {model!r} takes {self.channels}"
             )
         if self.size and self.size != (height, width):
+            remedy = "send latents of that size" if self.takes_latents else "resize the images"
             raise InvalidInput(
                 f"the batch has size {height}x{width} but model {model!r} takes "
-                f"{self.size[0]}x{self.size[1]}; resize the images, or host it with size=any"
+                f"{self.size[0]}x{self.size[1]}; {remedy}, or host it with size=any"
             )
         if height % self.size_multiple or width % self.size_multiple:
             raise InvalidInput(

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
+import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ddpm_prep.errors import InvalidInput, needs_extra
@@ -25,9 +27,12 @@ class ModelHost:
         self.models: dict[str, HostedModel] = {}
         if specs or device.startswith("cuda"):
             self._load(specs, device)
-        logs.log(logging.INFO, "device chosen", device=self.device_name, asked=device)
+        else:
+            logs.log(logging.INFO, "device chosen", device="cpu", asked=device)
 
     def _load(self, specs: Sequence[ModelSpec], device_name: str) -> None:
+        if any(spec.compile for spec in specs):
+            _keep_compiled_code()
         with needs_extra("models", "hosting a model"):
             from ddpm_prep_server.models.device import Device, choose
             from ddpm_prep_server.models.hosted import HostedModel
@@ -35,7 +40,9 @@ class ModelHost:
 
         chosen = choose(device_name)
         self.device, self.device_name = Device(chosen), str(chosen)
+        logs.log(logging.INFO, "device chosen", device=self.device_name, asked=device_name)
         for spec in specs:
+            logs.log(logging.INFO, "model loading", model=spec.name, location=spec.location)
             try:
                 self.models[spec.name] = loaded = HostedModel(spec, chosen)
                 warm_up(loaded, self.device, spec.compile)
@@ -53,4 +60,11 @@ class ModelHost:
                 parts=loaded.info.parts,
                 fingerprint=loaded.info.fingerprint,
                 precision=loaded.info.precision,
+                look_ahead=loaded.info.look_ahead,
             )
+
+
+def _keep_compiled_code() -> None:
+    """torch's own place is the temporary folder, which a reboot empties. Call before its import."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(caches / "ddpm-prep" / "compiled"))

@@ -10,54 +10,57 @@ from ddpm_prep._core import families
 from ddpm_prep._core.conditioning import Conditioning
 from ddpm_prep._core.formulas import HostArray, Tensors
 from ddpm_prep._core.info import ModelInfo
-from ddpm_prep_server.models import fingerprints, loading
-from ddpm_prep_server.models.forward import tuned
+from ddpm_prep_server.models import loading, tuning
 from ddpm_prep_server.models.spec import ModelSpec
 from ddpm_prep_server.models.stage import Stage
 
 Outputs = dict[str, torch.Tensor]
+_MICRO_BATCH = 16
 
 
 class HostedModel:
     """Its stages give float32. `encode`, `decode` and `embed` are None where it lacks the part."""
 
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
-        loaded = loading.load(spec)
-        self.module = loaded.denoiser
+        loaded = loading.load(spec, device)
+        self._precision = loaded.precision
+        self.module, self.parts = loaded.denoiser, loaded.parts
         self._vae, self._text, self._device = loaded.parts.get("vae"), loaded.text, device
         self.fit = replace(
             loaded.fit,
             channels=spec.channels or loaded.fit.channels,
             size=loaded.fit.size if spec.size is None else spec.size or None,
         )
-        modules = {n: part for n, part in loaded.parts.items() if isinstance(part, torch.nn.Module)}
-        fingerprint = fingerprints.fingerprint(self.module)
         vae = None if self._vae is None else self._vae.config
+        look_ahead, area = tuning.look_ahead(spec, loaded.family, self._precision.on_gpu)
         self.info = ModelInfo(
             name=spec.name,
-            fingerprint=fingerprint,
-            precision=_precision(spec),
+            fingerprint=loaded.fingerprint,
+            precision=self._precision.name(loaded.weights),
             schedule=loaded.schedule,
             channels=self.fit.channels,
             size=self.fit.size,
             required_conditions=tuple(n for n, c in self.fit.conditions.items() if c.required),
-            micro_batch=spec.micro_batch,
-            full_fingerprint=fingerprints.full_fingerprint(loaded.parts, self.module, fingerprint),
-            family=loaded.family,
-            parts=tuple(modules),
+            micro_batch=spec.micro_batch or _MICRO_BATCH,
+            full_fingerprint=loaded.full_fingerprint,
+            family=loaded.family.name,
+            parts=tuple(n for n, part in loaded.parts.items() if isinstance(part, torch.nn.Module)),
             pixel_channels=vae.in_channels if vae else None,
             pixels_per_latent=2 ** (len(vae.block_out_channels) - 1) if vae else None,
             takes_prompts=self._text is not None,
             size_multiple=self.fit.size_multiple,
+            look_ahead=look_ahead,
+            look_ahead_area=area,
+            takes_latents=self.fit.takes_latents,
         )
 
-        for module in modules.values():
-            module.eval().requires_grad_(False).to(device)
+        self._forward = tuning.tuned(self.module, spec, device)
+        if self._vae is not None:
+            tuning.tune_vae(self._vae, spec, device)
         torch.get_device_module(device).synchronize()  # The weights went up on the default stream.
-        self._forward = tuned(self.module, spec)
 
         def stage(name: str, function: Any) -> Stage:
-            return Stage(spec.name, name, spec.micro_batch, function)
+            return Stage(spec.name, name, self.info.micro_batch, function)
 
         self.predict = stage("denoiser", self._predict)
         self.encode = stage("encoder", self._encode) if vae else None
@@ -86,23 +89,27 @@ class HostedModel:
     ) -> Outputs:
         keywords = {name: self._as_argument(name, value) for name, value in conditions.items()}
         times = timesteps.float() if timesteps.is_floating_point() else timesteps
-        prediction = families.predict(
-            self._forward, x_t.float(), times, keywords, inner=self.module
-        )
+        with self._precision.applied("denoiser", self._device):
+            prediction = families.predict(
+                self._forward, x_t.float(), times, keywords, inner=self.module
+            )
         return _float32(prediction=prediction)
 
     def _encode(self, pixels: torch.Tensor) -> Outputs:
         assert self._vae is not None
-        posterior = self._vae.encode(pixels.float()).latent_dist
+        with self._precision.applied("vae", self._device):
+            posterior = self._vae.encode(pixels.float()).latent_dist
         mean, std = families.scale_posterior(posterior.mean, posterior.std, self._vae)
         return _float32(mean=mean, std=std)
 
     def _decode(self, latents: torch.Tensor) -> Outputs:
-        return _float32(pixels=families.decode(latents.float(), self._vae))
+        with self._precision.applied("vae", self._device):
+            return _float32(pixels=families.decode(latents.float(), self._vae))
 
     def _embed(self, prompts: HostArray) -> Outputs:
         assert self._text is not None
-        return _float32(**self._text.embed(prompts.tolist(), self._device))
+        with self._precision.applied("text encoder", self._device):
+            return _float32(**self._text.embed(prompts.tolist(), self._device))
 
     def _as_argument(self, name: str, value: torch.Tensor) -> torch.Tensor:
         if value.is_floating_point():
@@ -115,9 +122,3 @@ def _float32(**outputs: torch.Tensor) -> Outputs:
     """Copies, because a compiled model may write its next output into the same memory."""
     layout = torch.contiguous_format
     return {n: t.to(torch.float32, memory_format=layout, copy=True) for n, t in outputs.items()}
-
-
-def _precision(spec: ModelSpec) -> str:
-    if not spec.weights:
-        return spec.autocast or ("tf32" if spec.tf32 else "float32")
-    return f"{spec.weights} weights" + (f", {spec.autocast} autocast" if spec.autocast else "")

@@ -16,6 +16,7 @@ _OPTIONS = {
     "encoders": ("true|false", "true or false"),
     "weights": ("bfloat16|float16", "bfloat16 or float16"),
     "micro_batch": (_COUNT, "a positive integer"),
+    "look_ahead": (f"0|{_COUNT}", "a number of samples, or 0 for none"),
     "channels": (_COUNT, "a positive integer"),
     "size": (f"any|{_COUNT}(x{_COUNT})?", "SIDE, HEIGHTxWIDTH or any"),
     "revision": (r"\S+", "a branch, tag or commit"),
@@ -28,9 +29,10 @@ class ModelSpec:
     name: str
     location: str
     autocast: str | None = None
-    tf32: bool = False
+    tf32: bool | None = None  # None is the device's default
     compile: bool = False
-    micro_batch: int = 16
+    micro_batch: int | None = None
+    look_ahead: int | None = None  # None is the device's default
     channels: int | None = None
     size: tuple[int, ...] | None = None  # None is the model's own size, and () is any
     revision: str | None = None
@@ -75,4 +77,4 @@ def _convert(option: str, value: str) -> Any:
     if option == "size":
         sides = () if value == "any" else tuple(map(int, value.split("x")))
         return sides * 2 if len(sides) == 1 else sides
-    return int(value) if option in ("micro_batch", "channels") else value
+    return int(value) if option in ("micro_batch", "look_ahead", "channels") else value

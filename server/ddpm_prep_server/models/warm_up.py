@@ -1,5 +1,6 @@
 """Runs a model on made-up input, so that it fails or compiles before any caller waits."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -12,6 +13,7 @@ from ddpm_prep.errors import InvalidInput
 from ddpm_prep_server.models.device import Device
 from ddpm_prep_server.models.hosted import HostedModel
 from ddpm_prep_server.models.stage import Inputs, Stage
+from ddpm_prep_server.telemetry import logs
 
 
 def warm_up(model: HostedModel, device: Device, compiled: bool) -> None:
@@ -24,6 +26,7 @@ def warm_up(model: HostedModel, device: Device, compiled: bool) -> None:
         with _checked_tables(model.module, compiled):
             _try_stages(model, device, conditions)
         if compiled:
+            logs.log(logging.INFO, "compiling", model=model.info.name)
             _compile(model, device, conditions)
 
 
@@ -64,12 +67,17 @@ def _try_stages(model: HostedModel, device: Device, conditions: Tensors) -> None
 def _compile(model: HostedModel, device: Device, conditions: Tensors) -> None:
     """Only with the shapes that calls will have: code for any others would go unused."""
     info = model.info
-    is_guess = not model.embed and any(c.example for c in model.fit.conditions.values())
-    if is_guess or not (info.channels and info.size):
+    if not (info.channels and info.size):
         return
-    one = Inputs((_made_up(1, info.channels, *info.size), info.schedule.times[:1]), conditions)
+    x_t = _made_up(1, info.channels, *info.size)
+    if model.encode and model.decode:  # They always take one sample a pass.
+        pixels = device.run(0, model.decode, Inputs((x_t.copy(),)))["pixels"]
+        device.run(0, model.encode, Inputs((pixels,)))
+    if not model.embed and any(c.example for c in model.fit.conditions.values()):
+        return  # The shapes of the conditions are a guess.
+    one, most = Inputs((x_t, info.schedule.times[:1]), conditions), info.samples_per_pass(x_t.shape)
     # torch.compile makes code for the first batch size, then for any, then apart for 1.
-    for count in info.micro_batch, min(2, info.micro_batch), 1:
+    for count in most, min(2, most), 1:
         with suppress(MemoryError):
             device.run(0, model.predict, Inputs.stack([one] * count))
 
@@ -78,8 +86,9 @@ def _run(device: Device, stage: Stage, inputs: Inputs) -> Tensors:
     outputs = device.run(0, stage, Inputs.stack([inputs]))
     if not all(np.isfinite(array).all() for array in outputs.values()):
         raise InvalidInput(
-            f"its {stage.name} gives values that are not finite, as with damaged weights, an "
-            "overflow of float16, or a Fourier time embedding, which takes the logarithm of 0"
+            f"its {stage.name} gives values that are not finite, as with damaged weights, a "
+            "Fourier time embedding, which takes the logarithm of 0, or an overflow of float16, "
+            "which weights=bfloat16 or tf32=false avoids"
         )
     return outputs
 

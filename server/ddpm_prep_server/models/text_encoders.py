@@ -1,80 +1,29 @@
-"""The diffusers pipelines that are hosted whole, and how each turns prompts into conditions."""
+"""Turns prompts into conditions, as the family's own pipeline does."""
 
 import copy
 import inspect
 import logging
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from ddpm_prep.errors import InvalidInput
-
-_CLIP, _T5 = ("CLIPTextModel", "CLIPTextModelWithProjection"), ("T5EncoderModel",)
-_CLIP_TOKENIZER = "CLIPTokenizer", "CLIPTokenizerFast"
-_T5_TOKENIZER = "T5Tokenizer", "T5TokenizerFast"
-_VAE = {"vae": ("AutoencoderKL",)}
-_ONE_CLIP = _VAE | {"text_encoder": _CLIP, "tokenizer": _CLIP_TOKENIZER}
-_TWO_CLIPS = _ONE_CLIP | {"text_encoder_2": _CLIP, "tokenizer_2": _CLIP_TOKENIZER}
-_UNGUIDED = {"do_classifier_free_guidance": False}
-
-
-@dataclass(frozen=True)
-class Kind:
-    family: str
-    denoiser: str  # its class
-    parts: Mapping[str, tuple[str, ...]]  # the other folders, and the classes allowed in each
-    embeddings: Mapping[str, int] = field(default_factory=dict)  # places in encode_prompt's result
-    prompt_options: Mapping[str, Any] = field(default_factory=dict)  # of encode_prompt
-    options: Mapping[str, Any] = field(default_factory=dict)  # of the pipeline's constructor
-    optional: tuple[str, ...] = ()  # parts that it can go without, all together
-
-
-KINDS = {
-    "StableDiffusionPipeline": Kind(
-        "stable-diffusion",
-        "UNet2DConditionModel",
-        _ONE_CLIP,
-        {"encoder_hidden_states": 0},
-        _UNGUIDED,
-        {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False},
-    ),
-    "StableDiffusionXLPipeline": Kind(
-        "sdxl",
-        "UNet2DConditionModel",
-        _TWO_CLIPS,
-        {"encoder_hidden_states": 0, "text_embeds": 2},
-        _UNGUIDED,
-        {"add_watermarker": False},
-    ),
-    "StableDiffusion3Pipeline": Kind(
-        "sd3",
-        "SD3Transformer2DModel",
-        _TWO_CLIPS | {"text_encoder_3": _T5, "tokenizer_3": _T5_TOKENIZER},
-        {"encoder_hidden_states": 0, "pooled_projections": 2},
-        _UNGUIDED | {"prompt_2": None, "prompt_3": None},
-        optional=("text_encoder_3", "tokenizer_3"),
-    ),
-    "FluxPipeline": Kind(
-        "flux",
-        "FluxTransformer2DModel",
-        _ONE_CLIP | {"text_encoder_2": _T5, "tokenizer_2": _T5_TOKENIZER},
-        {"encoder_hidden_states": 0, "pooled_projections": 1},
-        {"prompt_2": None},
-    ),
-    "DiTPipeline": Kind("dit", "DiTTransformer2DModel", _VAE),
-}
+from ddpm_prep_server.models.families.family import Family
 
 
 class TextEncoders:
     """A pipeline's own `encode_prompt`, kept from repeating a prompt in a log or an error."""
 
-    def __init__(self, pipeline_class: Any, kind: Kind, parts: Mapping[str, Any]) -> None:
-        absent = dict.fromkeys(("scheduler", *kind.optional))
-        self._pipeline = pipeline_class(**{**absent, **parts, **kind.options})
-        self._kind = kind
+    def __init__(self, family: Family, parts: Mapping[str, Any]) -> None:
+        import diffusers
+
+        pipeline_class = getattr(diffusers, str(family.pipeline))
+        absent = dict.fromkeys(("scheduler", *family.optional_parts))
+        self._pipeline = pipeline_class(**{**absent, **parts, **family.pipeline_options})
+        self._places = family.embeddings
+        self._options = dict(family.prompt_options(parts[family.denoiser_part].config))
         for name in pipeline_class.__module__, "transformers.tokenization_utils_base":
             logging.getLogger(name).setLevel(logging.ERROR)  # They warn of each cut prompt.
 
@@ -84,9 +33,10 @@ class TextEncoders:
             tokenizer, encoder = parts[name], parts[name.replace("tokenizer", "text_encoder")]
             _check_tokenizer(name, tokenizer, encoder)
             limit = tokenizer.model_max_length
-            if type(encoder).__name__ in _T5:
+            if type(encoder).__name__ == "T5EncoderModel":
                 parameters = inspect.signature(pipeline_class.encode_prompt).parameters
-                limit, self._has_t5 = parameters["max_sequence_length"].default, True
+                default = parameters["max_sequence_length"].default
+                limit, self._has_t5 = self._options.get("max_sequence_length", default), True
             # A copy, because a tokenizer keeps the truncation of the call in progress.
             self._limits.append((copy.deepcopy(tokenizer), limit))
         self._counting = threading.Lock()
@@ -94,13 +44,13 @@ class TextEncoders:
     def embed(self, prompts: list[str], device: torch.device) -> dict[str, torch.Tensor]:
         try:
             results = self._pipeline.encode_prompt(
-                prompt=prompts, device=device, num_images_per_prompt=1, **self._kind.prompt_options
+                prompt=prompts, device=device, num_images_per_prompt=1, **self._options
             )
         except (RuntimeError, MemoryError):  # from torch, which sees only numbers
             raise
         except Exception as error:
             raise _unreadable(error) from None
-        return {name: results[place] for name, place in self._kind.embeddings.items()}
+        return {name: results[place] for name, place in self._places.items()}
 
     def is_cut(self, prompt: str) -> bool:
         try:

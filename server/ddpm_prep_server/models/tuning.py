@@ -1,0 +1,46 @@
+"""What makes a frozen module faster: its memory format, compiling it, and the size of a block."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ddpm_prep_server.models.families.family import Family
+from ddpm_prep_server.models.spec import ModelSpec
+
+# The CPU's channels-last group norm rounds more, and the more so the larger the image.
+_MAX_CPU_CHANNELS_LAST_SIDE = 64
+_GPU_LOOK_AHEAD = 64  # samples, where they are small
+
+
+def tuned(denoiser: torch.nn.Module, spec: ModelSpec, device: torch.device) -> Callable[..., Any]:
+    """What to call in place of `denoiser`."""
+    side = getattr(getattr(denoiser, "config", None), "sample_size", None)
+    is_small = isinstance(side, int) and side <= _MAX_CPU_CHANNELS_LAST_SIDE
+    # On CUDA only compiled code gains. A factory's code may assume a layout, as `view` does.
+    if not spec.is_factory and (spec.compile if device.type == "cuda" else is_small):
+        _to_channels_last(denoiser)
+    return torch.compile(denoiser) if spec.compile else denoiser
+
+
+def tune_vae(vae: Any, spec: ModelSpec, device: torch.device) -> None:
+    if spec.compile:
+        if device.type == "cuda":
+            _to_channels_last(vae)
+        vae.encoder.compile()
+        vae.decoder.compile()
+
+
+def look_ahead(spec: ModelSpec, family: Family, on_gpu: bool) -> tuple[int, int]:
+    """The most samples in a block, and the most area that they may have, which is 0 for any."""
+    if spec.look_ahead is not None:
+        samples, area = spec.look_ahead, 0
+    elif on_gpu:
+        samples, area = _GPU_LOOK_AHEAD, family.look_ahead_area
+    else:
+        samples, area = 0, 0
+    return min(samples, spec.micro_batch or samples), area
+
+
+def _to_channels_last(module: Any) -> None:
+    module.to(memory_format=torch.channels_last)
