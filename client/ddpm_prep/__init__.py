@@ -8,6 +8,8 @@ from ddpm_prep._core.image_set import ImageSet
 from ddpm_prep._core.info import Info, Limits, ModelInfo
 from ddpm_prep._core.schedules.schedule import Schedule
 from ddpm_prep._files.images import find_images, load_captions, load_images
+from ddpm_prep._recordings.record import record
+from ddpm_prep._recordings.replay import ReplayStream, replay
 from ddpm_prep._streams.cursor import Stats
 from ddpm_prep._streams.loader import LoaderStream
 from ddpm_prep._streams.stream import BatchStream
@@ -41,6 +43,7 @@ __all__ = [
     "MissingOutput",
     "ModelInfo",
     "ModelMismatch",
+    "ReplayStream",
     "Report",
     "Schedule",
     "Stats",
@@ -53,4 +56,6 @@ __all__ = [
     "find_images",
     "load_captions",
     "load_images",
+    "record",
+    "replay",
 ]

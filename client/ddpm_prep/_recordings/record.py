@@ -1,0 +1,272 @@
+"""`ddpm_prep.record`: writes batches to a folder, or goes on with the recording that is there."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from ddpm_prep._batches.batch import Batch, take_apart
+from ddpm_prep._core import arrays, rules
+from ddpm_prep._recordings import derived, files, runs, writing
+from ddpm_prep._recordings.reading import Manifest, PartReader, find_parts
+from ddpm_prep._recordings.steps import Step
+from ddpm_prep._streams.cursor import Cursor
+from ddpm_prep._streams.loader import LoaderStream
+from ddpm_prep._streams.stream import BatchStream
+from ddpm_prep._wire.channel import PathLike
+from ddpm_prep.errors import Error, InvalidInput, printable
+
+Keep = Callable[[Batch], Mapping[str, Any]]
+
+_SPOT_CHECK_STEPS = 32  # compared before a loader skips ahead; enough to see each of ten pictures
+_LIBRARIES = {arrays.Kind: "numpy", arrays.TorchKind: "torch", arrays.JaxKind: "jax"}
+
+
+def record(
+    batches: Iterable[Batch],
+    folder: PathLike,
+    *,
+    steps: int | None = None,
+    keep: Keep | None = None,
+) -> None:
+    """Write `batches` to `folder`, for `replay`. It shows its progress on stderr.
+
+    If the folder holds a recording of the same stream, this goes on from where that stopped. One
+    of any other stream is refused.
+
+    Args:
+        batches: Either kind of stream, or any iterable of `Batch`.
+        steps: How many batches to record. The default is all of one loop. With it, a stream from
+            `prepare_each` goes on over as many epochs as that takes.
+        keep: Gives a dict of tensors, arrays, numbers and strings for each batch, which comes back
+            as `batch.item`.
+    """
+    path = files.folder_path(folder)
+    if isinstance(batches, Batch) or not isinstance(batches, Iterable):
+        raise InvalidInput(f"batches is a {type(batches).__name__}; it must be a stream or a list")
+    if not (keep is None or callable(keep)):
+        raise InvalidInput(f"keep is a {type(keep).__name__}; it must be a function of a batch")
+    if steps is not None:
+        steps = rules.integer("steps", steps, 1)
+    elif isinstance(batches, BatchStream) and _length(batches) is None:
+        raise InvalidInput("the stream is endless; say how much of it to record, with steps=")
+    _check_is_ours(path)
+    with writing.locked(path):
+        _Recorder(batches, path, steps, keep).run()
+
+
+class _Recorder:
+    """One call of `record`. Nothing in the folder changes until the run is known to be the same.
+
+    An image set's state says all there is to say about its batches. What a loader, an iterable or
+    `keep` gives is known only by looking, so those batches are compared with the recorded ones.
+    """
+
+    def __init__(
+        self, batches: Iterable[Batch], folder: Path, steps: int | None, keep: Keep | None
+    ) -> None:
+        self._batches, self._folder, self._steps, self._keep = batches, folder, steps, keep
+        self._is_known_by_state = isinstance(batches, BatchStream) and keep is None
+        self._old = Manifest.read(folder) if (folder / files.MANIFEST).exists() else None
+        if self._old and self._old.state and isinstance(batches, Cursor):
+            runs.rewind(batches, folder, self._old.state)
+        self._start = runs.state_of(batches)
+        self._total = steps or _length(batches)
+        parts, self._useless = find_parts(folder)
+        self._reader, self._writer = PartReader(folder, parts), writing.PartWriter(folder, parts)
+        self._coming = self._loop()
+
+    def run(self) -> None:
+        batch = self._next_batch(0)
+        if batch is None:
+            raise InvalidInput("there is no batch to record")
+        step = self._step_of(batch)
+        manifest = self._manifest_for(batch, step)
+        recorded = min(self._writer.steps_on_disk, self._steps or sys.maxsize)
+        done = self._pass_recorded(step, recorded) if recorded else 0
+        if done:
+            batch = self._next_batch(done)
+        if batch is not None:
+            done = self._write(manifest, self._step_of(batch) if done else step, done)
+        if self._steps and done < self._steps:
+            raise InvalidInput(
+                f"steps is {self._steps}, but the batches ended after {done}; those are kept, and "
+                f"steps={done} finishes the recording"
+            )
+        parts = [part for part in self._writer.parts if part.first < done]
+        finished = replace(manifest, steps=done, parts=parts)
+        if finished != self._old:
+            files.write(self._folder, files.MANIFEST, finished.encode(), sync=True)
+        (self._folder / files.PROGRESS).unlink(missing_ok=True)
+
+    def _loop(self) -> Iterator[Batch]:
+        """The loop begins with the first `next`, so a state may be loaded before that."""
+        if self._steps and isinstance(self._batches, LoaderStream):
+            yield from runs.over_epochs(self._batches)
+        else:
+            for batch in self._batches:  # noqa: UP028 (`yield from` would close the stream)
+                yield batch
+
+    def _next_batch(self, index: int) -> Batch | None:
+        if index == self._steps:
+            return None
+        for batch in self._coming:
+            if not isinstance(batch, Batch):
+                raise InvalidInput(
+                    f"batch {index} is a {type(batch).__name__}; record takes a ddpm_prep.Batch, "
+                    "so wrap a loader in client.prepare_each"
+                )
+            return batch
+        return None
+
+    def _step_of(self, batch: Batch) -> Step:
+        step = Step.of(batch)
+        step.check()
+        return step.with_item(self._keep(batch)) if self._keep else step
+
+    def _manifest_for(self, batch: Batch, step: Step) -> Manifest:
+        """That of the unfinished recording, given its first batch."""
+        run = runs.describe(self._batches, batch, self._keep is not None)
+        library = _LIBRARIES[type(take_apart(batch)[0].kind)]
+        if self._old:
+            runs.check_same(self._folder, self._old.run, run)
+            return replace(self._old, library=library, steps=None, parts=[])
+        if isinstance(self._batches, BatchStream):
+            content = json.dumps([self._start, run["rank"], run["world_size"]]).encode()
+        else:
+            content = files.encode_tensors(step.tensors)
+        return Manifest(files.checksum(content)[:32], library, run, self._start)
+
+    def _pass_recorded(self, first: Step, recorded: int) -> int:
+        """Move past the steps that the folder has. Returns how many of them the stream has."""
+        stream, start = self._batches, self._start
+        if isinstance(stream, BatchStream) and start and self._is_known_by_state:
+            left = _length(stream)
+            done = recorded if left is None else min(recorded, 1 + left)
+            stream.load_state_dict(start | {"step": start["step"] + done})
+            return done
+
+        self._compare(0, first)
+        done, state = 1, self._saved_state(recorded)
+        if isinstance(stream, Cursor) and start and state:
+            done = self._compare_from(done, _SPOT_CHECK_STEPS)
+            try:
+                stream.load_state_dict(state)
+            except InvalidInput:  # An iterator cannot skip ahead, so all of it is compared.
+                return self._compare_from(done, recorded)
+            # From here on random crops may differ from the recorded ones, as after any resume.
+            done, self._coming = state["step"] - start["step"], self._loop()
+            while done < recorded and self._next_batch(done) is not None:
+                done += 1
+            return done
+        return self._compare_from(done, recorded)
+
+    def _compare_from(self, done: int, stop: int) -> int:
+        with _progress("Comparing", done, stop) as bar:
+            while done < stop and (batch := self._next_batch(done)) is not None:
+                self._compare(done, self._step_of(batch))
+                done += 1
+                bar.update()
+        return done
+
+    def _compare(self, index: int, step: Step) -> None:
+        if name := step.difference(self._reader.read(index)):
+            raise runs.another_run(
+                self._folder,
+                f"batch {index} differs in {name}. The data may have changed, the loader may draw "
+                "at random without a seed, or the model may run on other hardware",
+            )
+
+    def _saved_state(self, recorded: int) -> dict[str, Any] | None:
+        """The last state of an interrupted recording, if it is whole and worth skipping to."""
+        if self._start and self._old and self._old.steps is None:
+            with suppress(files.Damaged), files.parsing(path := self._folder / files.PROGRESS):
+                state: dict[str, Any] = files.read_json(path)["state"]
+                is_in_reach = self._steps or state.get("epoch") == self._start.get("epoch")
+                if (
+                    is_in_reach
+                    and _SPOT_CHECK_STEPS < state["step"] - self._start["step"] <= recorded
+                ):
+                    return state
+        return None
+
+    def _write(self, manifest: Manifest, step: Step, done: int) -> int:
+        """Write this step and all the others. Returns how many the recording then has."""
+        for path in self._useless:
+            path.unlink(missing_ok=True)
+        self._announce(step, done)
+        files.write(self._folder, files.MANIFEST, manifest.encode(), sync=True)
+        with _progress("Recording", done, self._total) as bar:
+            try:
+                while True:
+                    if self._writer.add(step):
+                        self._save_progress()
+                    done += 1
+                    bar.update()
+                    if (batch := self._next_batch(done)) is None:
+                        break
+                    step = self._step_of(batch)
+            except BaseException:
+                with suppress(Error):  # The first error is the one to tell.
+                    self._writer.flush()
+                raise
+        self._writer.flush()
+        self._save_progress()
+        return done
+
+    def _save_progress(self) -> None:
+        if not self._is_known_by_state and (state := runs.state_of(self._batches)):
+            files.write(self._folder, files.PROGRESS, files.encode_json({"state": state}))
+
+    def _announce(self, step: Step, done: int) -> None:
+        """Say how large the rest will be, going by its first step, and stop if it cannot fit."""
+        left_out = derived.find(step)
+        sizes = {name: array.nbytes for name, array in step.tensors.items() if name not in left_out}
+        repeating = sum(size for name, size in sizes.items() if writing.may_repeat(step, name))
+        own, steps = sum(sizes.values()) - repeating, self._total and self._total - done
+        size = f"{_size(own * steps)} for {steps} steps" if steps else f"{_size(own)} a step"
+        if repeating >= own / 100:
+            size += (
+                f", and each distinct picture and prompt once ({_size(repeating)} a step if new)"
+            )
+        free = shutil.disk_usage(self._folder).free
+        if own * (steps or 1) + repeating > free:
+            raise Error(f"the recording needs {size}, but {self._folder} has {_size(free)} free")
+        going_on = f" from step {done}" if done else ""
+        print(printable(f"Recording to {self._folder}{going_on}: about {size}"), file=sys.stderr)
+
+
+def _check_is_ours(folder: Path) -> None:
+    if folder.is_dir() and not (folder / files.MANIFEST).exists():
+        names = {path.name for path in folder.iterdir()} - {files.LOCK, files.TEMPORARY}
+        if "parts" in names:
+            raise files.damaged(folder / files.MANIFEST, "is missing; delete the folder")
+        if names := {name for name in names if name[0] != "." and name != "lost+found"}:
+            raise InvalidInput(
+                f"{folder} holds {rules.brief(min(names))} and no recording; "
+                "a recording needs a folder of its own"
+            )
+
+
+def _length(batches: Any) -> int | None:
+    try:
+        return len(batches)
+    except (TypeError, NotImplementedError):  # The second is an unsized DataLoader's.
+        return None
+
+
+def _progress(title: str, done: int, total: int | None) -> tqdm[Any]:
+    is_over = done == total
+    return tqdm(desc=title, initial=done, total=total, unit="step", mininterval=1, disable=is_over)
+
+
+def _size(count: int) -> str:
+    return tqdm.format_sizeof(count, "B")

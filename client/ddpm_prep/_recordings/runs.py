@@ -1,0 +1,90 @@
+"""What a recording is of, and whether a stream is that same run."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ddpm_prep._batches.batch import Batch, take_apart
+from ddpm_prep._core import rules
+from ddpm_prep._streams.cursor import Cursor
+from ddpm_prep._streams.loader import LoaderStream
+from ddpm_prep._streams.stream import BatchStream
+from ddpm_prep.errors import InvalidInput
+
+
+def another_run(folder: Path, difference: str) -> InvalidInput:
+    return InvalidInput(
+        f"{folder} holds a recording of another run: {difference}",
+        "Nothing was changed. Record into another folder, or delete this one.",
+    )
+
+
+def state_of(batches: object) -> dict[str, Any] | None:
+    """A stream's state. None for any other iterable, and for a state that JSON would change."""
+    if not isinstance(batches, Cursor):
+        return None
+    state = batches.state_dict()
+    try:
+        return state if json.loads(json.dumps(state, allow_nan=False)) == state else None
+    except (TypeError, ValueError):
+        return None
+
+
+def rewind(stream: Cursor, folder: Path, start: Mapping[str, Any]) -> None:
+    """Take the stream to where the recording began. It refuses the state of any other stream."""
+    step = stream.state_dict()["step"]
+    if not stream.stats.batches and step != start.get("step"):
+        began = rules.brief(start.get("step"))
+        raise another_run(folder, f"it starts at step {began}, this stream at step {step}")
+    try:
+        stream.load_state_dict(start)
+    except InvalidInput as error:
+        reason = str(error).removeprefix("cannot resume: ").replace("the state", "the recording")
+        raise another_run(folder, reason.partition(". ")[0]) from None
+
+
+def describe(batches: object, first: Batch, has_keep: bool) -> dict[str, Any]:
+    """What decides the batches, and is not in a stream's state."""
+    noising, _ = take_apart(first)
+    layout, model = noising.layout, noising.denoising.model
+    rank = world_size = length = None
+    if isinstance(batches, BatchStream):
+        rank, world_size = batches._plan.share.rank, batches._plan.share.world_size
+    if isinstance(batches, LoaderStream):
+        state = batches.state_dict()
+        rank, world_size, length = state["rank"], state["world_size"], state["length"]
+    return {
+        "kind": batches.state_dict()["kind"] if isinstance(batches, Cursor) else "iterable",
+        "source_fingerprint": model.full_fingerprint if model else None,
+        "family": model.family if model else None,
+        "precision": model.precision if model else None,
+        "look_ahead": model.samples_ahead(layout.shape) if model else None,
+        "outputs": sorted(layout.outputs),
+        "dtype": layout.result.name,
+        "rank": rank,
+        "world_size": world_size,
+        "loader_length": length,
+        "keep": has_keep,
+    }
+
+
+def check_same(folder: Path, recorded: Mapping[str, Any], run: Mapping[str, Any]) -> None:
+    """Only what both have is compared, so a later release may describe more."""
+    differences = [
+        f"the recording has {name}={rules.brief(recorded[name])}, this stream has {name}={value!r}"
+        for name, value in run.items()
+        if recorded.get(name, value) != value
+    ]
+    if differences:
+        raise another_run(folder, "; ".join(differences))
+
+
+def over_epochs(batches: Iterable[Any]) -> Iterator[Any]:
+    """Loop again and again. The first loop after a resume may be empty, but two in a row end it."""
+    empty_loops = 0
+    while empty_loops < 2:
+        empty_loops += 1
+        for batch in batches:
+            empty_loops = 0
+            yield batch
