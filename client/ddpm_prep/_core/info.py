@@ -3,8 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-import numpy as np
-
+from ddpm_prep._core import families
 from ddpm_prep._core.formulas import Tensors
 from ddpm_prep._core.schedules.schedule import Schedule
 from ddpm_prep.errors import TooLarge
@@ -89,11 +88,11 @@ class ModelInfo:
         return max(self.micro_batch, self.samples_ahead(shape))
 
     def default_conditions(self, shape: tuple[int, ...]) -> Tensors:
-        """SDXL is told the size of each picture, where it was cropped, and the size again."""
-        if self.family != "sdxl" or not self.pixels_per_latent:
+        """The conditions that both branches get unless the caller gives them."""
+        if not self.pixels_per_latent:
             return {}
-        size = [side * self.pixels_per_latent for side in shape[2:]]
-        return {"time_ids": np.tile(np.array([*size, 0, 0, *size], np.float32), (shape[0], 1))}
+        picture_size = [side * self.pixels_per_latent for side in shape[2:]]
+        return families.default_conditions(self.family, shape[0], picture_size)
 
 
 @dataclass(frozen=True)
