@@ -105,11 +105,17 @@ class PartReader:
             _, stored, entries = self._open
             fields = dict(entries[index - part.first])
             places, names = fields.pop("tensors"), fields.pop("derived")
+            # The levels are always in the part, so its size limits the number of samples.
+            count = len(
+                stored[f"{index}.{'timesteps' if 'timesteps' in places else 'alpha_bar_t'}"]
+            )
             tensors, budget = {}, MAX_SHARED_BYTES
             for name, checksums in places.items():
                 if checksums is None:
                     tensors[name] = stored[f"{index}.{name}"]
                     continue
+                if len(checksums) != (1 if name == "betas" else count):
+                    raise InvalidInput(f"{name} has {len(checksums)} rows for {count} samples")
                 rows = []
                 for each in checksums:
                     rows.append(self._row(each))

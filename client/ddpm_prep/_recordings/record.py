@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -49,7 +50,7 @@ def record(
         keep: Gives a dict of tensors, arrays, numbers and strings for each batch, which comes back
             as `batch.item`.
     """
-    path = files.folder_path(folder)
+    path = check_folder(folder)
     if isinstance(batches, Batch) or not isinstance(batches, Iterable):
         raise InvalidInput(f"batches is a {type(batches).__name__}; it must be a stream or a list")
     if not (keep is None or callable(keep)):
@@ -58,7 +59,6 @@ def record(
         steps = rules.integer("steps", steps, 1)
     elif isinstance(batches, BatchStream) and _length(batches) is None:
         raise InvalidInput("the stream is endless; say how much of it to record, with steps=")
-    _check_is_ours(path)
     with writing.locked(path):
         _Recorder(batches, path, steps, keep).run()
 
@@ -103,7 +103,7 @@ class _Recorder:
             )
         parts = [part for part in self._writer.parts if part.first < done]
         finished = replace(manifest, steps=done, parts=parts)
-        if finished != self._old:
+        if batch is not None or finished != self._old:
             files.write(self._folder, files.MANIFEST, finished.encode(), sync=True)
         (self._folder / files.PROGRESS).unlink(missing_ok=True)
 
@@ -244,16 +244,20 @@ class _Recorder:
         print(printable(f"Recording to {self._folder}{going_on}: about {size}"), file=sys.stderr)
 
 
-def _check_is_ours(folder: Path) -> None:
-    if folder.is_dir() and not (folder / files.MANIFEST).exists():
-        names = {path.name for path in folder.iterdir()} - {files.LOCK, files.TEMPORARY}
+def check_folder(given: PathLike) -> Path:
+    """Refuse a folder that is in use for something else."""
+    folder = files.folder_path(given)
+    names = set(os.listdir(folder)) if os.access(folder, os.R_OK) and folder.is_dir() else set()
+    if files.MANIFEST not in names:
         if "parts" in names:
             raise files.damaged(folder / files.MANIFEST, "is missing; delete the folder")
-        if names := {name for name in names if name[0] != "." and name != "lost+found"}:
+        ignored = files.LOCK, files.TEMPORARY, "lost+found"
+        if others := [name for name in names if name[0] != "." and name not in ignored]:
             raise InvalidInput(
-                f"{folder} holds {rules.brief(min(names))} and no recording; "
+                f"{folder} holds {rules.brief(min(others))} and no recording; "
                 "a recording needs a folder of its own"
             )
+    return folder
 
 
 def _length(batches: Any) -> int | None:

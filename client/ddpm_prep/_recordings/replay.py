@@ -125,6 +125,7 @@ class _StepsAhead:
                 break
         self.seconds_waiting += time.perf_counter() - began
         if isinstance(slot.result, Exception):
+            self.clear()  # The coming steps may have met the same fault, which may pass.
             raise slot.result
         return slot.result
 
@@ -165,6 +166,6 @@ def _check_split(manifest: Manifest, world_size: int) -> None:
 
 
 def _recorded_kind(library: str) -> arrays.Kind:
-    if library == "torch" and "torch" in sys.modules:
+    if library == "torch" and sys.modules.get("torch"):
         return arrays.kind_on("cpu")
-    return arrays.JaxKind() if library == "jax" and "jax" in sys.modules else arrays.NUMPY
+    return arrays.JaxKind() if library == "jax" and sys.modules.get("jax") else arrays.NUMPY

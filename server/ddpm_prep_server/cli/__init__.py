@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import ddpm_prep
-from ddpm_prep_server.cli import audit, info, preview, serve, smoke
+from ddpm_prep_server.cli import audit, info, preview, record, serve, smoke
 
 
 class _Failure(click.ClickException):
@@ -23,7 +23,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[serve.serve, smoke.smoke, info.info, preview.preview, audit.audit],
+    commands=[serve.serve, smoke.smoke, info.info, preview.preview, record.record, audit.audit],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(ddpm_prep.__version__, prog_name="ddpm-prep")

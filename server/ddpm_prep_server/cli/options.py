@@ -2,15 +2,21 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 from ddpm_prep._client.client import DEFAULT_TIMEOUT_S, Client
+from ddpm_prep._core.formulas import HostArray
+from ddpm_prep._core.info import ModelInfo
+from ddpm_prep._files.images import load_images
 from ddpm_prep.errors import InvalidInput
 from ddpm_prep_server.embedding import embedded
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_PIPELINE_SIDE = 512
 
 
 def option(flag: str, *names: str, **settings: Any) -> Callable[[F], F]:
@@ -72,3 +78,15 @@ def connect(
             raise InvalidInput(f"two models are named {name!r}")
         specs[name] = location
     return embedded(models=specs, device=device, timeout=settings["timeout"])
+
+
+def load_for(model: ModelInfo, paths: list[Path], size: int | None) -> HostArray:
+    """The pictures as the model takes them: at `size`, else at its own size, else at 512."""
+    channels = model.pixel_channels or model.channels
+    if channels not in (None, 1, 3) or (model.takes_latents and not model.pixel_channels):
+        raise InvalidInput(
+            f"model {model.name!r} takes {channels} channels of latents, not pictures"
+        )
+    own_size = model.size and tuple(side * (model.pixels_per_latent or 1) for side in model.size)
+    sides = size or own_size or (_PIPELINE_SIDE if model.pixel_channels else None)
+    return load_images(paths, size=sides, channels=channels)
