@@ -23,3 +23,4 @@ def drawn(client):
 @pytest.fixture
 def short_parts(monkeypatch):
     monkeypatch.setattr("ddpm_prep._recordings.writing._PART_STEPS", 4)
+    monkeypatch.setattr("ddpm_prep._recordings.writing._PART_SECONDS", 3600)

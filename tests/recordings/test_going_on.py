@@ -27,6 +27,10 @@ def parts_of(folder):
     return snapshot(folder / "parts")
 
 
+def wait_for_parts(folder, count):
+    wait_until(lambda: len(list(folder.glob("parts/*"))) >= count)
+
+
 def interrupted(stream, folder, at, steps):
     """Record with a `keep` that presses Ctrl-C at a step."""
 
@@ -93,11 +97,13 @@ def test_sigkill_loses_nothing_that_was_written(server, client, drawn, folder, k
 
     moments, written = random.Random(0), {}
     for _ in range(kills):
+        before = written
         with recorder(server, kind, folder, 10**4) as process:
-            wait_until(lambda before=len(written): len(list(folder.glob("parts/*"))) > before + 9)
+            wait_for_parts(folder, len(before) + 10)
             time.sleep(moments.uniform(0, 0.02))
         assert process.returncode == -signal.SIGKILL
-        assert written.items() < (written := parts_of(folder)).items()
+        written = parts_of(folder)
+        assert before.items() < written.items()
         with pytest.raises(InvalidInput, match="is unfinished"):
             replay(folder)
     steps = 4 * len(written) + 5
@@ -144,22 +150,17 @@ def shuffled(client, kind=DataLoader, count=20):
     )
 
 
-@pytest.mark.parametrize("at", [2, 42, 53])
+@pytest.mark.parametrize("at", [2, 20, 37, 42, 53])
 def test_a_shuffled_loader_goes_on_after_ctrl_c_with_no_seed_of_its_own(client, tmp_path, at):
     torch.manual_seed(0)
     record(shuffled(client), tmp_path / "whole", steps=56, keep=ids_of)
     torch.manual_seed(0)
     interrupted(shuffled(client), tmp_path / "cut", at, 63)
-    torch.manual_seed(1)
+    own = torch.manual_seed(1).get_state()
     record(stream := shuffled(client), tmp_path / "cut", steps=56, keep=ids_of)
-    found, expected = (list(replay(tmp_path / name)) for name in ("cut", "whole"))
-    epoch_end = (at // 7 + 1) * 7 if at % 7 else at
-    assert_same(found[:epoch_end], expected[:epoch_end])
-    for start in range(0, 56, 7):
-        epoch = [index for batch in found[start : start + 7] for index in batch.item["id"].tolist()]
-        assert sorted(epoch) == list(range(20))
-    assert [batch.step for batch in found] == list(range(56))
-    assert (stream.stats.batches < 56) == (at > 32)
+    assert torch.equal(torch.get_rng_state(), own)
+    assert_same(replay(tmp_path / "cut"), replay(tmp_path / "whole"))
+    assert (stream.stats.batches < 56) == (at >= 37)
 
 
 @pytest.mark.parametrize("kind", ["torchdata", "generator", "iterable"])
@@ -263,7 +264,7 @@ def test_another_keep_is_refused(drawn, folder):
 
 def test_a_second_recorder_is_refused_from_any_process_or_thread(server, drawn, tmp_path):
     with recorder(server, "batches", tmp_path / "theirs", 10**4) as process:
-        wait_until((tmp_path / "theirs/parts").exists)
+        wait_for_parts(tmp_path / "theirs", 1)
         process.send_signal(signal.SIGSTOP)
         with pytest.raises(Error, match="another recorder is writing to"):
             record(drawn(), tmp_path / "theirs", steps=1)

@@ -7,7 +7,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,12 @@ from tqdm import tqdm
 from ddpm_prep._batches.batch import Batch, take_apart
 from ddpm_prep._core import arrays, rules
 from ddpm_prep._recordings import derived, files, runs, writing
+from ddpm_prep._recordings.progress import (
+    Progress,
+    generators_set_to,
+    load_generators,
+    save_generators,
+)
 from ddpm_prep._recordings.reading import Manifest, PartReader, find_parts
 from ddpm_prep._recordings.steps import Step
 from ddpm_prep._streams.cursor import Cursor
@@ -60,7 +66,10 @@ def record(
     elif isinstance(batches, BatchStream) and _length(batches) is None:
         raise InvalidInput("the stream is endless; say how much of it to record, with steps=")
     with writing.locked(path):
-        _Recorder(batches, path, steps, keep).run()
+        old = Manifest.read(path) if (path / files.MANIFEST).exists() else None
+        progress = Progress.read(path) if old and old.steps is None else None
+        with generators_set_to(progress.first_generators) if progress else nullcontext():
+            _Recorder(batches, path, steps, keep, old, progress).run()
 
 
 class _Recorder:
@@ -71,13 +80,19 @@ class _Recorder:
     """
 
     def __init__(
-        self, batches: Iterable[Batch], folder: Path, steps: int | None, keep: Keep | None
+        self,
+        batches: Iterable[Batch],
+        folder: Path,
+        steps: int | None,
+        keep: Keep | None,
+        old: Manifest | None,
+        progress: Progress | None,
     ) -> None:
         self._batches, self._folder, self._steps, self._keep = batches, folder, steps, keep
         self._is_known_by_state = isinstance(batches, BatchStream) and keep is None
-        self._old = Manifest.read(folder) if (folder / files.MANIFEST).exists() else None
-        if self._old and self._old.state and isinstance(batches, Cursor):
-            runs.rewind(batches, folder, self._old.state)
+        self._old, self._progress = old, progress or Progress(save_generators())
+        if old and old.state and isinstance(batches, Cursor):
+            runs.rewind(batches, folder, old.state)
         self._start = runs.state_of(batches)
         self._total = steps or _length(batches)
         parts, self._useless = find_parts(folder)
@@ -155,22 +170,27 @@ class _Recorder:
             return done
 
         self._compare(0, first)
-        done, state = 1, self._saved_state(recorded)
-        if isinstance(stream, Cursor) and start and state:
-            done = self._compare_from(done, _SPOT_CHECK_STEPS)
-            try:
-                stream.load_state_dict(state)
-            except InvalidInput:  # An iterator cannot skip ahead, so all of it is compared.
-                return self._compare_from(done, recorded)
-            # From here on random crops may differ from the recorded ones, as after any resume.
-            done, self._coming = state["step"] - start["step"], self._loop()
-            while done < recorded and self._next_batch(done) is not None:
-                done += 1
-            return done
-        return self._compare_from(done, recorded)
+        _, saved_at, state, generators = self._progress
+        is_in_reach = self._steps or (state or {}).get("epoch") == (start or {}).get("epoch")
+        is_worth_it = _SPOT_CHECK_STEPS < saved_at <= recorded
+        if not (
+            isinstance(stream, Cursor) and state and generators and is_in_reach and is_worth_it
+        ):
+            return self._compare_from(1, recorded)
+        done = self._compare_from(1, _SPOT_CHECK_STEPS)
+        try:
+            stream.load_state_dict(state)
+        except InvalidInput:  # An iterator cannot skip ahead, so all of it is compared.
+            return self._compare_from(done, recorded)
+        load_generators(generators)
+        # From here on random crops may differ from the recorded ones, as after any resume.
+        done, self._coming = saved_at, self._loop()
+        while done < recorded and self._next_batch(done) is not None:
+            done += 1
+        return done
 
     def _compare_from(self, done: int, stop: int) -> int:
-        with _progress("Comparing", done, stop) as bar:
+        with _bar("Comparing", done, stop) as bar:
             while done < stop and (batch := self._next_batch(done)) is not None:
                 self._compare(done, self._step_of(batch))
                 done += 1
@@ -185,26 +205,14 @@ class _Recorder:
                 "at random without a seed, or the model may run on other hardware",
             )
 
-    def _saved_state(self, recorded: int) -> dict[str, Any] | None:
-        """The last state of an interrupted recording, if it is whole and worth skipping to."""
-        if self._start and self._old and self._old.steps is None:
-            with suppress(files.Damaged), files.parsing(path := self._folder / files.PROGRESS):
-                state: dict[str, Any] = files.read_json(path)["state"]
-                is_in_reach = self._steps or state.get("epoch") == self._start.get("epoch")
-                if (
-                    is_in_reach
-                    and _SPOT_CHECK_STEPS < state["step"] - self._start["step"] <= recorded
-                ):
-                    return state
-        return None
-
     def _write(self, manifest: Manifest, step: Step, done: int) -> int:
         """Write this step and all the others. Returns how many the recording then has."""
         for path in self._useless:
             path.unlink(missing_ok=True)
         self._announce(step, done)
         files.write(self._folder, files.MANIFEST, manifest.encode(), sync=True)
-        with _progress("Recording", done, self._total) as bar:
+        self._save_progress()
+        with _bar("Recording", done, self._total) as bar:
             try:
                 while True:
                     if self._writer.add(step):
@@ -217,14 +225,21 @@ class _Recorder:
             except BaseException:
                 with suppress(Error):  # The first error is the one to tell.
                     self._writer.flush()
+                    self._save_progress()
                 raise
         self._writer.flush()
         self._save_progress()
         return done
 
     def _save_progress(self) -> None:
-        if not self._is_known_by_state and (state := runs.state_of(self._batches)):
-            files.write(self._folder, files.PROGRESS, files.encode_json({"state": state}))
+        if self._is_known_by_state:
+            return
+        state, steps = runs.state_of(self._batches), self._writer.steps_on_disk
+        if state and self._start and state["step"] - self._start["step"] == steps:
+            self._progress = self._progress._replace(
+                steps=steps, state=state, generators=save_generators()
+            )
+        self._progress.write(self._folder)
 
     def _announce(self, step: Step, done: int) -> None:
         """Say how large the rest will be, going by its first step, and stop if it cannot fit."""
@@ -267,7 +282,7 @@ def _length(batches: Any) -> int | None:
         return None
 
 
-def _progress(title: str, done: int, total: int | None) -> tqdm[Any]:
+def _bar(title: str, done: int, total: int | None) -> tqdm[Any]:
     is_over = done == total
     return tqdm(desc=title, initial=done, total=total, unit="step", mininterval=1, disable=is_over)
 

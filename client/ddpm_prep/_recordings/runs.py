@@ -53,7 +53,7 @@ def describe(batches: object, first: Batch, has_keep: bool) -> dict[str, Any]:
         rank, world_size = batches._plan.share.rank, batches._plan.share.world_size
     if isinstance(batches, LoaderStream):
         state = batches.state_dict()
-        rank, world_size, length = state["rank"], state["world_size"], state["length"]
+        rank, world_size, length = map(state.get, ("rank", "world_size", "length"))
     return {
         "kind": batches.state_dict()["kind"] if isinstance(batches, Cursor) else "iterable",
         "source_fingerprint": model.full_fingerprint if model else None,
