@@ -6,7 +6,7 @@ import os
 import re
 import stat
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -106,7 +106,8 @@ def write(folder: Path, name: str, content: bytes, *, sync: bool = False) -> Non
     """The file appears whole or not at all, wherever the process is killed."""
     temporary = folder / TEMPORARY
     try:
-        with temporary.open("wb") as file:
+        temporary.unlink(missing_ok=True)
+        with temporary.open("xb") as file:
             file.write(content)
             if sync:
                 file.flush()
@@ -114,7 +115,8 @@ def write(folder: Path, name: str, content: bytes, *, sync: bool = False) -> Non
         (folder / name).parent.mkdir(exist_ok=True)
         temporary.replace(folder / name)
     except OSError as error:
-        temporary.unlink(missing_ok=True)
+        with suppress(OSError):
+            temporary.unlink()
         raise Error(
             f"cannot write to {folder}: {error.strerror}. What was recorded is kept, and the same "
             "call goes on from there"

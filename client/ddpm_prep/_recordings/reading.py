@@ -124,7 +124,7 @@ class PartReader:
                 tensors[name] = np.stack(rows, casting="no")
             step = Step(fields, tensors)
             derived.add(step.check(), tensors, names)
-            if len(entries) != part.steps or step.count < part.smallest_batch:
+            if len(entries) != part.steps or step.samples < part.smallest_batch:
                 raise InvalidInput("its steps are not those that the manifest lists")
         return step
 

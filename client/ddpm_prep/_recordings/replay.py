@@ -146,9 +146,10 @@ def _read_share(reader: PartReader, share: Share, index: int) -> Step:
     """This rank's rows, in arrays of their own."""
     step = reader.read(index)
     if share.world_size > 1:
-        start, stop = (step.count * r // share.world_size for r in (share.rank, share.rank + 1))
+        start, stop = (step.samples * r // share.world_size for r in (share.rank, share.rank + 1))
         step = step.rows(slice(start, stop))
-    return Step(step.fields, {n: np.require(a, requirements="WA") for n, a in step.tensors.items()})
+    own = {name: np.require(array, None, ["W", "A"]) for name, array in step.tensors.items()}
+    return Step(step.fields, own)
 
 
 def _check_split(manifest: Manifest, world_size: int) -> None:

@@ -30,6 +30,7 @@ _LIKE_X_T = (
 _LIKE_PIXELS = ("pixels", "source_pixels")
 _PER_SAMPLE = {"timesteps": (INT64, FLOAT64), "alpha_bar_t": (FLOAT64,), "image_indices": (INT64,)}
 _NOT_IN_A_BATCH = ("timesteps", "alpha_bar_t", "betas")
+_DTYPE_NAMES = {dtype.name: dtype for dtype in files.DTYPES.values()}
 
 
 class Step(NamedTuple):
@@ -91,8 +92,7 @@ class Step(NamedTuple):
         return Step(self.fields | {"item": item}, tensors)
 
     @property
-    def count(self) -> int:
-        """Its samples."""
+    def samples(self) -> int:
         return int(self.fields["shape"][0])
 
     def noising(self, kind: arrays.Kind = arrays.NUMPY) -> Noising:
@@ -117,7 +117,7 @@ class Step(NamedTuple):
 
     def check(self) -> Noising:
         """Refuse a tensor or a field that does not fit the others."""
-        noising, count = self.noising(), self.count
+        noising, count = self.noising(), self.samples
         layout, floats = noising.layout, tuple(dtypes.FLOATS.values())
         for name, array in self.tensors.items():
             types: tuple[DType, ...] = (*floats, UINT8) if name in PICTURES else floats
@@ -149,7 +149,7 @@ class Step(NamedTuple):
 
     def rows(self, rows: slice) -> Step:
         """Some of its samples. What the item has for the whole batch stays whole."""
-        count = self.count
+        count = self.samples
 
         def cut(value: Any) -> Any:
             has_rows = isinstance(value, list) or np.ndim(value) > 0
@@ -212,7 +212,7 @@ def same_bits(one: HostArray | None, other: HostArray | None) -> bool:
         return one is other
     if (one.dtype, one.shape) != (other.dtype, other.shape):
         return False
-    return np.array_equal(*(array.view(f"u{array.itemsize}") for array in (one, other)))
+    return np.array_equal(one.view(f"u{one.itemsize}"), other.view(f"u{one.itemsize}"))
 
 
 def _on_host(name: str, tensor: Any, layout: Layout) -> HostArray:
@@ -241,9 +241,6 @@ def _copy(name: str, tensor: Array) -> HostArray:
         raise InvalidInput(f"{name} holds {own}; a recording takes {', '.join(_DTYPE_NAMES)}")
     host = arrays.to_host(name, tensor) if _is_torch(tensor) else tensor
     return np.array(host, _DTYPE_NAMES[own], order="C")
-
-
-_DTYPE_NAMES = {dtype.name: dtype for dtype in files.DTYPES.values()}
 
 
 def _is_torch(tensor: Array) -> bool:

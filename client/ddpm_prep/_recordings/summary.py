@@ -26,7 +26,7 @@ def summarise(folder: Path) -> dict[str, Any]:
             manifest.check_finished(folder)
         for index in range(report["steps"]):
             step = reader.read(index)
-            report["samples"] += step.count
+            report["samples"] += step.samples
             first = first or step
     except files.Damaged as error:
         report |= {"status": "damaged", "samples": None, "fault": str(error)}

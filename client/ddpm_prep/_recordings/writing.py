@@ -84,7 +84,7 @@ class PartWriter:
                 budget -= array.nbytes
         fields = step.fields | {"tensors": places, "derived": left_out}
         entry = json.dumps(fields, separators=(",", ":"))
-        self._waiting.append((entry, stored, step.count))
+        self._waiting.append((entry, stored, step.samples))
         self._waiting_bytes += len(entry) + sum(array.nbytes for array in stored.values())
         is_full = self._waiting_bytes >= _PART_BYTES or len(self._waiting) >= _PART_STEPS
         if is_full or time.monotonic() - self._flushed_at >= _PART_SECONDS:
@@ -126,5 +126,5 @@ def may_repeat(step: Step, name: str) -> bool:
     if name == "images" and step.fields["encodes"]:  # Each of these latents is a new draw.
         return False
     is_input = name in PICTURES or name.startswith((CONDITION, ITEM))
-    has_rows = name == "betas" or (is_input and array.shape[:1] == (step.count,))
+    has_rows = name == "betas" or (is_input and array.shape[:1] == (step.samples,))
     return has_rows and array.ndim > 1 and array[0].nbytes >= _SMALL_ROW_BYTES
