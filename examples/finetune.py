@@ -4,18 +4,21 @@
     python examples/finetune.py photos/ --out runs/mine  your own; the same command resumes
     torchrun --nproc-per-node 2 examples/finetune.py photos/ --address gpu-host:50051
 
-The server runs the frozen source model, so this process only ever holds the adapted one.
+A server runs the frozen source model, so this process only trains the adapted one. Without
+--address, that work is recorded first: see frozen_work.py.
 
 losses.py says where the losses depart from the authors'. The recipe departs too, to fit a few
 minutes on a CPU. They train a 256-pixel model on eight GPUs, at batch 24 and learning rate 1e-4,
 and keep a moving average of the weights. This takes 80 steps at batch 4, clips the gradient,
-anneals the rate in place of the average, and adds `tint_loss`.
+anneals the rate in place of the average, and adds `tint_loss`. So short a run shows a model adapt,
+but not what the method is for. For that, on a GPU: --steps 1200 --batch-size 12.
 """
 
 import argparse
 import os
 import sys
-from contextlib import AbstractContextManager
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import diffusers
@@ -28,17 +31,33 @@ from torch import Tensor
 from tqdm import tqdm
 
 import ddpm_prep
-import ddpm_prep_server
 
 if __package__:
-    from . import losses
+    from . import frozen_work, losses
 else:  # Run as a script, so its own folder is on the path.
+    import frozen_work
     import losses
 
 BUNDLED_PHOTOS = [
     *("astronaut.png", "camera.png", "chelsea.png", "coffee.png", "coins.png"),
     *("hubble_deep_field.jpg", "ihc.png", "motorcycle_left.png", "retina.jpg", "rocket.jpg"),
 ]
+# Up to this many steps even plain fine-tuning draws no copies, so there are none to prevent.
+SHORT_RUN = 300
+COPY = 0.8  # A sample that correlates more than this with a target is a copy of it.
+
+
+def noise_loss_alone(prediction: Tensor, target: Tensor, *_: Tensor) -> dict[str, Tensor]:
+    return {"total": torch.nn.functional.mse_loss(prediction, target)}
+
+
+LOSSES = {
+    "ddpm-pa": losses.ddpm_pa,
+    # For short runs. Undamped, 80 steps on the sketches give grey photos on white, and no drawings.
+    "damped": partial(losses.ddpm_pa, centre=False, damp_pairwise=True),
+    "authors": losses.authors,
+    "plain": noise_loss_alone,
+}
 
 
 def tint_loss(prediction: Tensor, target: Tensor) -> Tensor:
@@ -51,12 +70,14 @@ def tint_loss(prediction: Tensor, target: Tensor) -> Tensor:
     return 30 * (prediction - target).mean(dim=(2, 3)).square().mean()
 
 
-def batch_losses(unet: torch.nn.Module, batch: ddpm_prep.Batch) -> dict[str, Tensor]:
+def batch_losses(
+    unet: torch.nn.Module,
+    batch: ddpm_prep.Batch,
+    method: Callable[..., dict[str, Tensor]] = losses.ddpm_pa,
+) -> dict[str, Tensor]:
     prediction = batch.predict(unet)
     x0_hat = batch.reconstruct(prediction)
-    terms = losses.ddpm_pa(
-        prediction, batch.target, x0_hat, batch.source_x0_hat, batch.images, batch.snr
-    )
+    terms = method(prediction, batch.target, x0_hat, batch.source_x0_hat, batch.images, batch.snr)
     return terms | {"tint": tint_loss(prediction, batch.target)}
 
 
@@ -110,13 +131,25 @@ def colour_gap(images: np.ndarray, targets: np.ndarray) -> float:
     return float(np.linalg.norm(ours - theirs))
 
 
-def diversity(images: np.ndarray) -> float:
-    """The mean over pairs of 1 - correlation: 0 for copies, about 1 for unrelated pictures.
+def patterns(images: np.ndarray) -> Tensor:
+    """Unit vectors, whose products are correlations. A shared tint or contrast does not count."""
+    centred = images - images.mean(axis=(2, 3), keepdims=True)
+    return torch.nn.functional.normalize(torch.from_numpy(centred).flatten(1))
 
-    Each picture's mean colour is taken out first, so a shared tint or contrast does not count.
-    """
-    patterns = torch.from_numpy(images - images.mean(axis=(2, 3), keepdims=True)).flatten(1)
-    return (torch.pdist(torch.nn.functional.normalize(patterns)) ** 2 / 2).mean().item()
+
+def likeness(images: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Each picture's highest correlation with a target, or with a target's mirror image."""
+    with_mirrors = np.concatenate([targets, targets[..., ::-1]])
+    return (patterns(images) @ patterns(with_mirrors).T).amax(dim=1).numpy()
+
+
+def share_of_copies(images: np.ndarray, targets: np.ndarray) -> float:
+    return float((likeness(images, targets) > COPY).mean())
+
+
+def diversity(images: np.ndarray) -> float:
+    """The mean over pairs of 1 - correlation. It shows a collapse, but ten copies pass it."""
+    return (torch.pdist(patterns(images)) ** 2 / 2).mean().item()
 
 
 def summary(targets: np.ndarray, before: np.ndarray, after: np.ndarray) -> str:
@@ -124,6 +157,8 @@ def summary(targets: np.ndarray, before: np.ndarray, after: np.ndarray) -> str:
     return (
         f"mean colour: moved {1 - now / was:.0%} of the way to the targets' "
         f"(from {was:.0f} levels away to {now:.0f})\n"
+        f"copies: {share_of_copies(after[0], targets):.0%} of the samples. The nearest correlates "
+        f"{likeness(after[0], targets).max():.2f} with a target, and over {COPY} is a copy\n"
         f"diversity: {diversity(before[0]):.2f} before, {diversity(after[0]):.2f} after "
         "(0 is one picture repeated, 1 is unrelated pictures)"
     )
@@ -143,11 +178,11 @@ def save_grid(rows: dict[str, np.ndarray], path: Path) -> None:
     grid.save(path)
 
 
-def load_unet(model: str) -> diffusers.UNet2DModel:
+def load_unet(model: str, dtype: torch.dtype = torch.float32) -> diffusers.UNet2DModel:
     try:
-        return diffusers.UNet2DModel.from_pretrained(model)
+        return diffusers.UNet2DModel.from_pretrained(model, torch_dtype=dtype)
     except OSError:
-        return diffusers.UNet2DModel.from_pretrained(model, subfolder="unet")
+        return diffusers.UNet2DModel.from_pretrained(model, torch_dtype=dtype, subfolder="unet")
 
 
 def bundled_photos(size: int | tuple[int, int], channels: int) -> np.ndarray:
@@ -169,28 +204,10 @@ def load_photos(folder: Path | None, unet: diffusers.UNet2DModel) -> np.ndarray:
     return ddpm_prep.load_images(folder, size=size, channels=channels)
 
 
-def connect(args: argparse.Namespace) -> AbstractContextManager[ddpm_prep.Client]:
-    if args.address:
-        return ddpm_prep.Client(args.address, tls_ca=args.tls_ca)
-    return ddpm_prep_server.embedded(models={args.source: args.model}, device=args.device)
-
-
 def train(
-    args: argparse.Namespace,
-    client: ddpm_prep.Client,
-    unet: diffusers.UNet2DModel,
-    photos: np.ndarray,
+    args: argparse.Namespace, unet: diffusers.UNet2DModel, stream: frozen_work.Batches
 ) -> None:
     rank = dist.get_rank() if dist.is_initialized() else 0
-    stream = client.batches(
-        client.upload(photos),
-        batch_size=args.batch_size,
-        seed=args.seed,
-        steps=args.steps,
-        source=args.source,
-        flip=True,
-        device=args.device,
-    )
     optimizer = torch.optim.AdamW(unet.parameters(), args.lr, weight_decay=0, fused=True)
     checkpoint = args.out / "checkpoint.pt"
     parts = {"stream": stream, "unet": unet, "optimizer": optimizer}
@@ -202,28 +219,51 @@ def train(
     model = torch.nn.parallel.DistributedDataParallel(unet) if dist.is_initialized() else unet
     model.train()
     done = stream.state_dict()["step"]
-    progress = tqdm(stream, "training", args.steps, initial=done, disable=rank > 0)
+    progress = tqdm(stream, f"training ({args.losses})", args.steps, initial=done, disable=rank > 0)
     for batch in progress:
         # Dropout follows the step too, so a resumed run ends where an unbroken one would.
         torch.manual_seed(hash((args.seed, batch.step, rank)))
-        terms = batch_losses(model, batch)
+        terms = batch_losses(model, batch, LOSSES[args.losses])
         anneal(optimizer, args.lr, batch.step / args.steps)
         descend(model, optimizer, terms["total"] + terms["tint"])
-        progress.set_postfix({name: terms[name].item() for name in losses.WEIGHTS}, refresh=False)
-        if rank == 0 and ((batch.step + 1) % args.save_every == 0 or len(stream) == 0):
+        progress.set_postfix({name: term.item() for name, term in terms.items()}, refresh=False)
+        if rank == 0 and ((batch.step + 1) % args.save_every == 0 or batch.step + 1 == args.steps):
             unfinished = checkpoint.with_suffix(".tmp")
             torch.save({name: part.state_dict() for name, part in parts.items()}, unfinished)
             unfinished.replace(checkpoint)
 
 
+def adapt(args: argparse.Namespace) -> tuple[diffusers.UNet2DModel, np.ndarray, ddpm_prep.Schedule]:
+    """Returns the trained model, its photos and its schedule."""
+    args.out.mkdir(parents=True, exist_ok=True)
+    unet = load_unet(args.model)
+    photos, recording = load_photos(args.photos, unet), frozen_work.recording_folder(args)
+    with frozen_work.connect(args, args.device) as client:
+        info = frozen_work.hosted_model(args, client)
+        frozen_work.check_same_model(args, info, partial(load_unet, args.model))
+        open_stream = partial(
+            client.batches,
+            client.upload(photos),
+            batch_size=args.batch_size,
+            seed=args.seed,
+            steps=args.steps,
+            source=args.source,
+            flip=True,
+        )
+        stream = frozen_work.Batches(open_stream, recording, args.device)
+        if recording:
+            client.close()  # A server of our own ends here, and leaves the device to the trainer.
+        train(args, unet.to(args.device), stream)
+    return unet, photos, info.schedule
+
+
 def report(
     args: argparse.Namespace,
-    client: ddpm_prep.Client,
     unet: diffusers.UNet2DModel,
     photos: np.ndarray,
+    schedule: ddpm_prep.Schedule,
 ) -> None:
     unet.save_pretrained(args.out / "unet")
-    schedule = client.info().models[args.source].schedule
     settings = schedule, (args.samples, *photos.shape[1:]), args.sampling_steps
     after = sample(unet, *settings)
     before = sample(load_unet(args.model).to(args.device), *settings)
@@ -240,20 +280,20 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument
     add("photos", nargs="?", type=Path, help="a folder; the default is ten bundled sketches")
     add("--model", default="google/ddpm-cifar10-32", help="a hub id or folder (%(default)s)")
-    add("--address", default=os.environ.get("DDPM_PREP_ADDRESS"), help="a server that hosts it")
-    add("--source", default="cifar10", help="its name on that server (%(default)s)")
-    add("--tls-ca", help="use TLS, with these roots")
     add("--out", type=Path, default=Path("runs/finetune"), help="(%(default)s)")
     add("--steps", type=int, default=80, help="(%(default)s)")
     add("--batch-size", type=int, default=4, help="for each rank (%(default)s)")
     add("--lr", type=float, default=1.5e-4, help="at the first step (%(default)s)")
+    add("--losses", choices=LOSSES, help=f"(ddpm-pa, or damped for up to {SHORT_RUN} steps)")
     add("--seed", type=int, default=0, help="(%(default)s)")
     add("--save-every", type=int, default=100, help="steps between checkpoints (%(default)s)")
     add("--samples", type=int, default=10, help="in each row of samples.png (%(default)s)")
     add("--sampling-steps", type=int, default=20, help="(%(default)s)")
     gpu = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     add("--device", default=gpu if torch.cuda.is_available() else "cpu", help="(%(default)s)")
+    frozen_work.add_arguments(parser, source="cifar10")
     args = parser.parse_args(argv)
+    args.losses = args.losses or ("damped" if args.steps <= SHORT_RUN else "ddpm-pa")
     if args.batch_size < 3:
         parser.error(
             "--batch-size must be at least 3, or the pairwise losses have nothing to compare"
@@ -265,19 +305,15 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    args.out.mkdir(parents=True, exist_ok=True)
     on_gpu = args.device.startswith("cuda")
     if on_gpu:
         torch.cuda.set_device(torch.device(args.device).index or 0)
     if dist.is_torchelastic_launched():
         dist.init_process_group("nccl" if on_gpu else "gloo")
     try:
-        unet = load_unet(args.model).to(args.device)
-        photos = load_photos(args.photos, unet)
-        with connect(args) as client:
-            train(args, client, unet, photos)
-            if not dist.is_initialized() or dist.get_rank() == 0:
-                report(args, client, unet, photos)
+        adapted = adapt(args)
+        if not dist.is_initialized() or dist.get_rank() == 0:
+            report(args, *adapted)
     except ddpm_prep.Error as error:
         advice = "; use another --out to start afresh" if "cannot resume" in str(error) else ""
         sys.exit(f"error: {error}{advice}")

@@ -1,14 +1,17 @@
 """The losses of DDPM-PA (Zhu et al., arXiv 2211.03264), on the scale of the authors' code.
 
-Images are [batch, channels, height, width], and may be pixels or latents. The authors' code is
-github.com/bbzhu-jy16/DomainStudio. Given the same tensors, these losses depart from its
-`training_fewshot_losses` in three ways:
+They are there to keep a model that trains on ten pictures from drawing copies of them.
 
-- `damp` scales down the gradient of noisy samples, which a small batch cannot average out.
-- They compare one random triple from each batch. `pairwise_kl` takes the mean over all triples,
-  which has the same expectation and needs no random numbers.
-- There is no term for a learned variance, which the examples' samplers do not use.
+    ddpm_pa(...)    the form that did so in a long run, and still took on the pictures' look
+    authors(...)    the terms of `training_fewshot_losses` in github.com/bbzhu-jy16/DomainStudio
+
+Each difference between the two is an argument of `ddpm_pa`. Neither has the authors' term for a
+learned variance, which is no part of the method: add yours if your sampler uses that variance.
+Images are [batch, channels, height, width], and may be pixels or latents.
 """
+
+from functools import cache, partial
+from itertools import combinations
 
 import torch
 from torch import Tensor
@@ -28,9 +31,21 @@ def damp(x0_hat: Tensor, snr: Tensor) -> Tensor:
     return fixed + snr.clamp(max=1).view(-1, 1, 1, 1) * (x0_hat - fixed)
 
 
+def without_mean_colour(images: Tensor) -> Tensor:
+    return images - images.mean(dim=(2, 3), keepdim=True)
+
+
 def high_frequencies(images: Tensor) -> Tensor:
     """LH + HL + HH of a Haar wavelet transform: (3d - a - b - c) / 2 of each block [a b; c d]."""
     return 2 * (images[..., 1::2, 1::2] - functional.avg_pool2d(images, 2))
+
+
+@cache  # Making these on a GPU waits for the GPU.
+def triples(count: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each sample with each two others, as indices of shape [triples, 1] and [triples, 2]."""
+    pairs = list(combinations(range(count), 2))
+    rows = [(sample, *pair) for sample in range(count) for pair in pairs if sample not in pair]
+    return torch.tensor(rows, device=device).split([1, 2], dim=1)
 
 
 def pairwise_kl(adapted: Tensor, source: Tensor) -> Tensor:
@@ -41,13 +56,11 @@ def pairwise_kl(adapted: Tensor, source: Tensor) -> Tensor:
     count = len(adapted)
     if count < 3:
         raise ValueError(f"the batch has {count} samples; a pairwise loss needs at least 3")
-    others = ~torch.eye(count, dtype=torch.bool, device=adapted.device)
-    pairs = torch.combinations(torch.arange(count - 1, device=adapted.device))
+    samples, others = triples(count, adapted.device)
 
     def log_softmax(images: Tensor) -> Tensor:
         unit = functional.normalize(images.flatten(1))
-        similarities = (unit @ unit.T)[others].view(count, count - 1)
-        return similarities[:, pairs].log_softmax(dim=2)
+        return (unit @ unit.T)[samples, others].log_softmax(dim=1)
 
     log_p, log_q = log_softmax(source), log_softmax(adapted)
     return (log_p.exp() * (log_p - log_q)).mean()
@@ -60,14 +73,40 @@ def ddpm_pa(
     source_x0_hat: Tensor,
     x0: Tensor,
     snr: Tensor,
+    *,
+    centre: bool = True,
+    all_triples: bool = True,
+    damp_hf_mse: bool = True,
+    damp_pairwise: bool = False,
 ) -> dict[str, Tensor]:
-    """Each term of `WEIGHTS`, unweighted, and their weighted sum as "total"."""
-    adapted = damp(adapted_x0_hat, snr)
-    adapted_hf = high_frequencies(adapted)
+    """Each term of `WEIGHTS`, unweighted, and their weighted sum as "total".
+
+    Args:
+        centre: Take each picture's mean colour out before comparing whole pictures. Bright
+            pictures are all alike by raw cosine, and with the authors' term a model that was
+            trained on white sketches stayed dark.
+        all_triples: Average the pairwise terms over every three samples, where the authors draw
+            three. That has the same expectation, and needs no random numbers.
+        damp_hf_mse: `damp` the term that reconstructs high frequencies. Its gradient grows with
+            1 / snr, so it would come almost wholly from samples that show nothing of the picture.
+        damp_pairwise: `damp` the pairwise terms too. That all but turns them off: a short run
+            adapts sooner, and a long one ends in copies, as plain fine-tuning does.
+    """
+    damped = damp(adapted_x0_hat, snr)
+    adapted, source = damped if damp_pairwise else adapted_x0_hat, source_x0_hat
+    if not all_triples:
+        triple = torch.randperm(len(source))[:3]
+        adapted, source = adapted[triple], source[triple]
+    if centre:  # The high frequencies have no mean colour, so this leaves them as they are.
+        adapted, source = without_mean_colour(adapted), without_mean_colour(source)
+    details = high_frequencies(damped if damp_hf_mse else adapted_x0_hat)
     terms = {
         "noise": functional.mse_loss(prediction, target),
-        "pairwise": pairwise_kl(adapted, source_x0_hat),
-        "pairwise_hf": pairwise_kl(adapted_hf, high_frequencies(source_x0_hat)),
-        "hf_mse": functional.mse_loss(adapted_hf, high_frequencies(x0)),
+        "pairwise": pairwise_kl(adapted, source),
+        "pairwise_hf": pairwise_kl(high_frequencies(adapted), high_frequencies(source)),
+        "hf_mse": functional.mse_loss(details, high_frequencies(x0)),
     }
     return {"total": torch.stack([WEIGHTS[name] * terms[name] for name in terms]).sum(), **terms}
+
+
+authors = partial(ddpm_pa, centre=False, all_triples=False, damp_hf_mse=False)

@@ -11,6 +11,7 @@ import torch
 from diffusers.training_utils import compute_snr
 from PIL import Image
 
+from ddpm_prep import replay
 from ddpm_prep_server import embedded
 from examples import finetune, losses
 from tests.support import models
@@ -95,16 +96,62 @@ def test_high_frequencies_are_the_three_haar_details(shape):
     torch.testing.assert_close(losses.high_frequencies(images), expected)
 
 
-def test_noisy_samples_keep_their_losses_and_give_up_their_gradient():
+@pytest.mark.parametrize(
+    ("method", "damped_terms"),
+    [
+        ("ddpm-pa", ["hf_mse"]),
+        ("damped", ["pairwise", "pairwise_hf", "hf_mse"]),
+        ("authors", []),
+    ],
+)
+def test_damping_keeps_the_losses_and_scales_only_its_terms_gradients(method, damped_terms):
     prediction, target, x0_hat, source, x0 = torch.from_numpy(normal(5, 4, 3, 8, 8)).double()
     x0_hat.requires_grad_()
-    damped, whole = (
-        losses.ddpm_pa(prediction, target, x0_hat, source, x0, snr)["total"]
-        for snr in (torch.tensor([0, 0.25, 9, torch.inf]), torch.ones(4))
-    )
+
+    def terms(snr):
+        torch.manual_seed(0)
+        return finetune.LOSSES[method](prediction, target, x0_hat, source, x0, snr)
+
+    damped, whole = terms(torch.tensor([0, 0.25, 9, torch.inf])), terms(torch.ones(4))
     assert damped == whole
-    (found,), (full,) = (torch.autograd.grad(total, x0_hat) for total in (damped, whole))
-    torch.testing.assert_close(found, full * torch.tensor([0, 0.25, 1, 1]).view(4, 1, 1, 1))
+    for name in "pairwise", "pairwise_hf", "hf_mse":
+        (found,), (full,) = (
+            torch.autograd.grad(each[name], x0_hat, retain_graph=True) for each in (damped, whole)
+        )
+        scales = torch.tensor([0, 0.25, 1, 1] if name in damped_terms else [1, 1, 1, 1])
+        torch.testing.assert_close(found, full * scales.view(4, 1, 1, 1), rtol=1e-6, atol=1e-15)
+
+
+def test_a_new_colour_costs_nothing_but_under_the_authors_pairwise_loss():
+    prediction, target, source, x0 = torch.from_numpy(normal(4, 4, 3, 8, 8)).double()
+    given = prediction, target, source + 3, source, x0, torch.ones(4)
+    assert abs(losses.ddpm_pa(*given)["pairwise"]) < 1e-12
+    assert losses.authors(*given)["pairwise"] > 1e-5
+
+
+def test_the_authors_losses_compare_one_random_triple():
+    prediction, target, x0_hat, source, x0 = torch.from_numpy(normal(5, 4, 3, 8, 8)).double()
+    torch.manual_seed(0)
+    given = prediction, target, x0_hat, source, x0, torch.ones(4)
+    drawn = {round(losses.authors(*given)["pairwise"].item(), 12) for _ in range(40)}
+    triples = map(list, itertools.combinations(range(4), 3))
+    assert drawn == {round(losses.pairwise_kl(x0_hat[t], source[t]).item(), 12) for t in triples}
+
+
+def test_only_a_short_run_damps_the_pairwise_losses():
+    assert finetune.parse_arguments([]).losses == "damped"
+    assert finetune.parse_arguments(["--steps=1200"]).losses == "ddpm-pa"
+
+
+def test_a_model_that_copies_fails_the_copy_measure_however_diverse():
+    photos = finetune.bundled_photos(32, 3)
+    targets = finetune.sketch(photos)
+    grain = 10 * normal(*targets.shape)
+    copies = (0.7 * targets[..., ::-1] + 30 + grain).clip(0, 255).astype(np.uint8)
+    assert finetune.diversity(copies) > 0.9
+    assert finetune.share_of_copies(copies, targets) == 1
+    assert finetune.share_of_copies(targets[5:], targets[:5]) == 0
+    assert "copies: 100%" in finetune.summary(targets, photos[None], copies[None])
 
 
 def test_the_summary_measures_the_way_moved_and_the_diversity():
@@ -145,13 +192,14 @@ def test_a_resumed_example_ends_on_the_weights_of_an_unbroken_one(
         assert result.returncode == 0, result.stderr
         return torch.load(tmp_path / out / "checkpoint.pt")["unet"]
 
-    def interrupt_the_fourth_step(unet, batch, batch_losses=finetune.batch_losses):
+    def interrupt_the_fourth_step(unet, batch, method, batch_losses=finetune.batch_losses):
         if batch.step == 3:
             raise KeyboardInterrupt
-        return batch_losses(unet, batch)
+        return batch_losses(unet, batch, method)
 
     remote = "--address", host.address, "--source", "unet"
-    unbroken = finish("unbroken")  # on an embedded server
+    unbroken = finish("unbroken")  # from a recording, made on an embedded server
+    assert len(replay(tmp_path / "unbroken/recording")) == 6
     monkeypatch.setattr(finetune, "batch_losses", interrupt_the_fourth_step)
     monkeypatch.setattr(sys, "argv", command("resumed", "--save-every", "3", *remote))
     with pytest.raises(KeyboardInterrupt):
@@ -165,6 +213,24 @@ def test_a_resumed_example_ends_on_the_weights_of_an_unbroken_one(
     )
     with Image.open(tmp_path / "resumed/samples.png") as grid:
         assert grid.size == (1064, 300)
+
+
+def test_a_sweep_trains_from_one_recording_to_the_weights_of_live_runs(example, host, tmp_path):
+    def weights(out, *more):
+        words = [*example[1:], "--address", host.address, "--source=unet", "--steps=4", *more]
+        args = finetune.parse_arguments([*map(str, words), f"--out={tmp_path / out}"])
+        return finetune.adapt(args)[0].state_dict()
+
+    for method in "ddpm-pa", "authors":
+        replayed = weights(f"replayed-{method}", "--losses", method, "--recording", tmp_path / "r")
+        live = weights(f"live-{method}", "--losses", method)
+        torch.testing.assert_close(replayed, live, rtol=0, atol=0)
+
+
+def test_a_server_with_another_model_is_refused(example, host, tmp_path):
+    words = [*example[1:], "--address", host.address, "--source=tiny", "--out", tmp_path]
+    with pytest.raises(SystemExit, match="has other weights than the model that the server hosts"):
+        finetune.adapt(finetune.parse_arguments(list(map(str, words))))
 
 
 def test_the_example_runs_under_torchrun_on_a_folder_of_photos(example, host, tmp_path):
