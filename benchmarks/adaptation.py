@@ -1,26 +1,35 @@
-"""How far examples/finetune.py adapts with its default settings, beside plain fine-tuning.
+"""What examples/finetune.py makes of ten pictures, beside plain fine-tuning on the same batches.
 
-Each run has one thread, and as many run at once as there are cores. The sets, and a grid of
-samples for each, go to runs/adaptation, or to the folder given as the argument.
+short   The example's defaults: how far 80 steps adapt.
+long    1,200 steps at batch 12: whether the samples become copies. It needs a GPU, or many hours.
+
+Each run has one thread, and several run at once. The sets, and a grid of samples for each, go to
+--out. Any other option goes to the example, so `long --steps 2 --samples 2` shows that it runs.
 """
 
+import argparse
 import multiprocessing
 import os
-import sys
 import tempfile
 from pathlib import Path
 
 import diffusers
 import numpy as np
-import torch
 from PIL import Image
 
 from benchmarks.timing import describe_machine, table
 from ddpm_prep import Schedule
-from ddpm_prep_server import embedded
 from examples import finetune
 
-RUNS = [(0, "DDPM-PA"), (1, "DDPM-PA"), (0, "plain")]  # on each set
+LENGTHS = {
+    "short": ["--losses=damped"],
+    "long": [
+        *("--losses=ddpm-pa", "--steps=1200", "--batch-size=12"),
+        *("--samples=64", "--sampling-steps=50"),
+    ],
+}
+SETS = "sketches", "sepia", "blue"
+MOST_AT_ONCE = 3  # They may share one GPU.
 
 
 def picture_sets():
@@ -38,74 +47,67 @@ def picture_sets():
     }
 
 
-def schedule_of(model):
-    return Schedule.from_diffusers(diffusers.DDPMScheduler.from_pretrained(model))
-
-
-def train_plainly(args, client, unet, photos):
-    """The example's batches, optimizer, rates and tint loss, without DDPM-PA's terms."""
-    stream = client.batches(
-        client.upload(photos),
-        batch_size=args.batch_size,
-        seed=args.seed,
-        steps=args.steps,
-        schedule=schedule_of(args.model),
-        flip=True,
-        device=args.device,
-    )
-    optimizer = torch.optim.AdamW(unet.train().parameters(), args.lr, weight_decay=0, fused=True)
-    for batch in stream:
-        prediction = batch.predict(unet)
-        loss = torch.nn.functional.mse_loss(prediction, batch.target)
-        finetune.anneal(optimizer, args.lr, batch.step / args.steps)
-        finetune.descend(unet, optimizer, loss + finetune.tint_loss(prediction, batch.target))
-
-
 def draw(args, unet):
-    shape = args.samples, 3, 32, 32
-    return finetune.sample(unet, schedule_of(args.model), shape, args.sampling_steps)
+    schedule = Schedule.from_diffusers(diffusers.DDPMScheduler.from_pretrained(args.model))
+    return finetune.sample(unet, schedule, (args.samples, 3, 32, 32), args.sampling_steps)
 
 
-def adapt(run):
-    folder, seed, method = run
-    with tempfile.TemporaryDirectory() as out:
-        args = finetune.parse_arguments([str(folder), f"--seed={seed}", f"--out={out}"])
-        unet = finetune.load_unet(args.model).to(args.device)
-        train = train_plainly if method == "plain" else finetune.train
-        models = {} if method == "plain" else {args.source: args.model}
-        with embedded(models=models, device=args.device, timeout=1800) as client:
-            train(args, client, unet, finetune.load_photos(args.photos, unet))
-    return draw(args, unet)
+def adapt(options):
+    """The samples of the example's losses and of plain fine-tuning, both from one recording."""
+    samples = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for more in [], ["--losses=plain"]:
+            args = finetune.parse_arguments([*options, *more, f"--recording={folder}/recording"])
+            args.out = Path(folder, args.losses)
+            unet, *_ = finetune.adapt(args)
+            samples[args.losses] = draw(args, unet)
+    return samples
 
 
 def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("length", nargs="?", choices=LENGTHS, default="short")
+    add("--sets", nargs="+", choices=SETS, default=SETS)
+    add("--seeds", nargs="+", type=int, default=[0, 1])
+    add("--out", type=Path, default=Path("runs/adaptation"))
+    own, options = parser.parse_known_args()
+    options, out = [*LENGTHS[own.length], *options], own.out / own.length
+    args = finetune.parse_arguments(options)
     describe_machine("torch", "diffusers")
-    out = Path(sys.argv[1] if sys.argv[1:] else "runs/adaptation")
-    sets = picture_sets()
+    sets = {name: pictures for name, pictures in picture_sets().items() if name in own.sets}
     for name, pictures in sets.items():
         (out / name).mkdir(parents=True, exist_ok=True)
         for index, picture in enumerate(pictures):
             Image.fromarray(picture.transpose(1, 2, 0)).save(out / name / f"{index}.png")
 
     def rows(results):
-        args = finetune.parse_arguments([])
         before = draw(args, finetune.load_unet(args.model).to(args.device))
         for name, targets in sets.items():
-            grid = {"targets": targets, "before": before[0]}
+            grid = {"targets": targets, "source": before[0][:12]}
             gap = finetune.colour_gap(before, targets)
-            for seed, method in RUNS:
-                after = next(results)
-                grid[f"{method.removeprefix('DDPM-')} {seed}"] = after[0]
-                finetune.save_grid(grid, out / f"{name}.png")
-                moved = 1 - finetune.colour_gap(after, targets) / gap
-                yield name, method, seed, f"{moved:.0%}", f"{finetune.diversity(after[0]):.2f}"
+            for seed in own.seeds:
+                for method, after in next(results).items():
+                    grid[f"{method.removeprefix('ddpm-')} {seed}"] = after[0][:12]
+                    finetune.save_grid(grid, out / f"{name}.png")
+                    copies = finetune.share_of_copies(after[0], targets)
+                    moved = 1 - finetune.colour_gap(after, targets) / gap
+                    diversity = finetune.diversity(after[0])
+                    yield name, seed, method, f"{copies:.0%}", f"{moved:.0%}", f"{diversity:.2f}"
         print(f"\nThe source model's diversity is {finetune.diversity(before[0]):.2f}.")
+        print(f"The grids are in {out}.")
 
     os.environ["OMP_NUM_THREADS"] = "1"  # For the processes below.
-    runs = [(out / name, *run) for name in sets for run in RUNS]
-    header = ["Set", "Method", "Seed", "Colour moved", "Diversity"]
-    with multiprocessing.get_context("spawn").Pool(len(os.sched_getaffinity(0))) as pool:
-        table("Default settings", header, rows(pool.imap(adapt, runs)))
+    runs = [[str(out / name), *options, f"--seed={seed}"] for name in sets for seed in own.seeds]
+    title = f"{args.steps} steps at batch {args.batch_size}, then {args.samples} samples"
+    header = ["Set", "Seed", "Losses", "Copies", "Colour moved", "Diversity"]
+    at_once = min(len(runs), len(os.sched_getaffinity(0)), MOST_AT_ONCE)
+    with multiprocessing.get_context("spawn").Pool(at_once) as pool:
+        table(title, header, rows(pool.imap(adapt, runs)))
 
 
 if __name__ == "__main__":

@@ -1,219 +1,213 @@
 """What a DDPM-PA step on a text-to-image pipeline costs, beside fine-tuning on cached latents.
 
-The VAE is stabilityai/sd-vae-ft-mse. The text encoder has Stable Diffusion 1.5's shape and the UNet
-its layers, with random weights. The UNet is equally wide at every level: so four trainers fit in
-24 GiB, and a step still outlasts its frozen work, as with the real one. Reconstructions are
-compared as latents. Each trainer is a process pinned to one core, and the server is pinned to
-another. The trainers take turns, a few steps at a time.
+The trainers take turns, and compare their reconstructions as latents.
 
-`cuda` downloads nothing, and runs Stable Diffusion 1.5's full shapes at 512 pixels. The trainers
-and the server share one GPU, which should have 80 GB. `small` only shows that the script runs.
+cpu     Float32 at batch 3 and 128 pixels, with stabilityai/sd-vae-ft-mse and a narrow UNet. The
+        trainers are pinned to one core, and the server to another.
+cuda    Bfloat16, with a LoRA at batch 1 and the whole UNet at batch 4, in the shapes of Stable
+        Diffusion 1.5 and SDXL. It also times the server alone. It downloads nothing. All processes
+        share one GPU, which should have 80 GB, and nothing else may use it.
+small   What `cuda` does, with tiny pipelines on the CPU. It only shows that the script runs.
 """
 
 import argparse
-import copy
+import statistics
 import tempfile
-from dataclasses import dataclass
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
-import diffusers
 import torch
-import transformers
-from tokenizers.pre_tokenizers import ByteLevel
-from torch.utils.data import DataLoader, Dataset
 
-from benchmarks import trainers
-from benchmarks.timing import describe_machine
-from ddpm_prep import Client
-from examples import losses
-from tests.support import models
-from tests.support.harness import Server
+from benchmarks import pipeline_trainers, random_pipelines, trainers
+from benchmarks.pipeline_trainers import Cache, Training, open_stream
+from benchmarks.timing import describe_machine, ms, race, table
+from benchmarks.trainers import IN_PROCESS, PLAIN, REPLAYED, Turns
+from tests.support import pipelines
 
-BATCH = 3  # the fewest that a pairwise loss takes
-CAPTIONS, SOURCE_PROMPT = ["an astronaut", "a cat", "a cup of coffee", "a rocket"], "a photo"
+LORA, FULL = {"lora": True, "batch_size": 1}, {"lora": False, "batch_size": 4}
+TORCH_THREADS = 16  # what torch takes on a GPU host, and what once made `next` slow
 
 
 @dataclass(frozen=True)
-class Sizes:
+class Case:
+    make_pipeline: Callable
     pixels: int
-    unet: tuple[int, ...]
-    vae: tuple[int, ...] | None  # None for the real one
-    text_layers: int
-    turns: tuple[int, int]  # rounds, and steps in each
+    ways_to_train: list[dict]
+    steps_a_turn: int
+    samples_alone: int  # that a stream gives with no trainer; 0 leaves that out
+    dtype: torch.dtype = torch.bfloat16
+    model_options: str = ""
 
 
-SIZES = {
-    "cpu": Sizes(128, (384, 384, 384, 384), None, 12, (3, 4)),
-    "cuda": Sizes(512, (320, 640, 1280, 1280), (128, 256, 512, 512), 12, (3, 20)),
-    "small": Sizes(64, (32, 32, 32, 32), (32, 32, 32, 32), 1, (1, 2)),
+def small_case(family, ways_to_train):
+    make = partial(pipelines.build, family)
+    return Case(make, 16, ways_to_train, 2, 16, model_options="look_ahead=4")
+
+
+NARROW = random_pipelines.narrow_stable_diffusion
+CASES = {
+    "cpu": {"sd": Case(NARROW, 128, [FULL | {"batch_size": 3}], 2, 0, torch.float32)},
+    "cuda": {
+        "sd": Case(random_pipelines.stable_diffusion, 512, [LORA, FULL], 64, 512),
+        "sdxl": Case(random_pipelines.sdxl, 1024, [LORA], 32, 128),
+    },
+    "small": {"sd": small_case("sd", [LORA, FULL]), "sdxl": small_case("sdxl", [LORA])},
 }
 
 
-class Crops(Dataset):
-    """One epoch that outlasts the benchmark."""
-
-    def __init__(self, side):
-        self.side, self.photos = side, models.photographs(2 * side)
-
-    def __len__(self):
-        return 10_000
-
-    def __getitem__(self, index):
-        row, (top, left) = index % len(self.photos), torch.randint(self.side + 1, (2,))
-        crop = self.photos[row, :, top : top + self.side, left : left + self.side]
-        return {"images": crop, "prompts": CAPTIONS[row]}
-
-
-def make_vae(widths):
-    if widths is None:
-        return diffusers.AutoencoderKL.from_pretrained(models.VAE)
-    return diffusers.AutoencoderKL(
-        down_block_types=("DownEncoderBlock2D",) * 4,
-        up_block_types=("UpDecoderBlock2D",) * 4,
-        block_out_channels=widths,
-        layers_per_block=2,
-    )
-
-
-def make_pipeline(sizes):
-    config = transformers.CLIPTextConfig(
-        hidden_size=768,
-        intermediate_size=3072,
-        num_attention_heads=12,
-        num_hidden_layers=sizes.text_layers,
-    )
-    tokens = [letter + end for end in ("", "</w>") for letter in sorted(ByteLevel.alphabet())]
-    tokens += [f"unused{index}" for index in range(config.vocab_size - len(tokens) - 2)]
-    tokens += ["<|startoftext|>", "<|endoftext|>"]
-    vocabulary = {token: index for index, token in enumerate(tokens)}
-    return diffusers.StableDiffusionPipeline(
-        vae=make_vae(sizes.vae),
-        text_encoder=transformers.CLIPTextModel(config).eval(),
-        tokenizer=transformers.CLIPTokenizer(vocab=vocabulary, merges=[], model_max_length=77),
-        unet=diffusers.UNet2DConditionModel(
-            sample_size=64, block_out_channels=sizes.unet, cross_attention_dim=768
-        ),
-        scheduler=diffusers.DDIMScheduler(
-            1000, 0.00085, 0.012, "scaled_linear", clip_sample=False, steps_offset=1
-        ),
-        safety_checker=None,
-        feature_extractor=None,
-        requires_safety_checker=False,
-    )
+def save(case, training):
+    pipeline = case.make_pipeline()
+    pipeline.save_pretrained(training.folder)
+    pipeline_trainers.save_cache(pipeline, training.folder, training.pixels)
+    print(f"\nThe UNet has {pipeline.unet.num_parameters() / 1e6:.4g} million parameters.")
 
 
 @torch.no_grad()
-def encode(pipeline, images, prompts):
-    posterior = pipeline.vae.encode(images.to(pipeline.device) / 127.5 - 1).latent_dist
-    return posterior.sample() * pipeline.vae.config.scaling_factor, embed(pipeline, prompts)
+def bare_pass_seconds(training):
+    """The UNet alone, in the narrow type and at batch 1."""
+    unet, cache = training.load("unet", training.dtype), Cache(training)
+    x0, rows = next(cache.samples())
+    x_t, t, *_ = cache.noised(x0)
+    contender = {"bare": lambda: cache.predict(unet, x_t, t, rows).sum().item()}
+    return race(contender, seconds=2, warm_up=2)["bare"]
 
 
-@torch.no_grad()
-def embed(pipeline, prompts):
-    return pipeline.encode_prompt(prompts, pipeline.device, 1, False)[0]
+def others_gpu_bytes():
+    """What all other processes hold on the GPU, together with this one's context."""
+    free, total = torch.cuda.mem_get_info()
+    return total - free - torch.cuda.memory_reserved()
 
 
-def save_pipeline_and_cache(sizes, folder):
-    pipeline = make_pipeline(sizes)
-    pipeline.save_pretrained(folder)
-    torch.save(encode(pipeline, models.photographs(sizes.pixels), CAPTIONS), folder / "cache.pt")
-    for name in "unet", "text_encoder", "vae":
-        print(f"{name}: {getattr(pipeline, name).num_parameters() / 1e6:.0f} million parameters")
+def stream_alone(training, client, server, samples, server_bytes):
+    """Seconds a sample from the first request to the last batch, and the server's most memory."""
+    steps, most = samples // training.batch_size, 0
+    for count in max(1, steps // 8), steps:  # The first stream warms the server up.
+        server.seconds_until_idle()
+        with open_stream(training, client, next(trainers.seeds), training.device) as stream:
+            began = time.perf_counter()
+            for batch in islice(stream, count):
+                batch.source_x0_hat.sum().item()
+                most = max(most, server_bytes())
+            seconds = time.perf_counter() - began
+    return seconds / (steps * training.batch_size), most
 
 
-def load_unet(folder, device):
-    unet = diffusers.UNet2DConditionModel.from_pretrained(folder, subfolder="unet")
-    return unet.to(device).train()
+def next_seconds(training, client, server, steps):
+    """Each `next` of whole blocks, when the server has had all the time that it needs."""
+    threads, times = torch.get_num_threads(), []
+    torch.set_num_threads(TORCH_THREADS)
+    with open_stream(training, client, next(trainers.seeds), training.device) as stream:
+        batches = iter(stream)
+        next(batches)
+        for _ in range(steps):
+            time.sleep(0.05)  # for the stream to ask, and after that for the reply to arrive
+            server.seconds_until_idle()
+            time.sleep(0.05)
+            began = time.perf_counter()
+            next(batches)
+            times.append(time.perf_counter() - began)
+    torch.set_num_threads(threads)
+    return times
 
 
-def noised(scheduler, x0):
-    noise, t = torch.randn_like(x0), torch.randint(1000, (len(x0),), device=x0.device)
-    return scheduler.add_noise(x0, noise, t), t, noise
-
-
-def cached(folder, device):
-    unet = load_unet(folder, device)
-    scheduler = diffusers.DDPMScheduler.from_pretrained(folder, subfolder="scheduler")
-    latents, embeddings = torch.load(folder / "cache.pt", map_location=device)
-
-    def steps():
-        while True:
-            rows = torch.randperm(len(latents))[:BATCH]
-            x_t, t, noise = noised(scheduler, latents[rows])
-            yield torch.nn.functional.mse_loss(unet(x_t, t, embeddings[rows]).sample, noise), None
-
-    return unet, steps()
-
-
-def served(folder, device, side, address, crops):
-    unet, client = load_unet(folder, device), Client(address)
-    settings = {"seed": 0, "source": "sd", "batch_size": BATCH, "device": device}
-    if crops:
-        loader = DataLoader(Crops(side), BATCH, shuffle=True)
-        stream = client.prepare_each(
-            loader, arguments=dict, source_prompts=SOURCE_PROMPT, **settings
+def measure_server(case, training, server, bare, server_bytes):
+    def row(client, crops, batch_size):
+        its = replace(training, crops=crops, batch_size=batch_size)
+        seconds, most = stream_alone(its, client, server, case.samples_alone, server_bytes)
+        times = next_seconds(its, client, server, max(2, case.steps_a_turn // 2))
+        speed = ms(seconds), f"{bare / seconds:.2f}x"
+        taking = ms(statistics.median(times)), ms(statistics.mean(times))
+        return (
+            "crops" if crops else "an image set",
+            batch_size,
+            *speed,
+            f"{most / 1e9:.1f}",
+            *taking,
         )
-    else:
-        photos = models.photographs(side)
-        image_set = client.upload(photos, prompts=CAPTIONS, source_prompts=SOURCE_PROMPT)
-        stream = client.batches(image_set, flip=True, **settings)
 
-    def steps():
-        for batch, waited in trainers.with_waits(stream):
-            prediction = batch.predict(unet)
-            x0_hats = batch.reconstruct(prediction), batch.source_x0_hat
-            terms = losses.ddpm_pa(prediction, batch.target, *x0_hats, batch.images, batch.snr)
-            yield terms["total"], waited
-
-    return unet, steps()
+    title = f"A stream with no trainer. The bare pass takes {ms(bare)} ms at batch 1"
+    header = ["Data", "Batch", "A sample, ms", "Speed over the bare pass", "Server's memory, GB"]
+    header += [f"`next` on a ready batch with {TORCH_THREADS} threads, median ms", "Mean"]
+    with server.client(timeout=600) as client:
+        streams = [(False, 1), (False, 4), (False, 16), (True, 1), (True, 4)]
+        table(title, header, [row(client, *stream) for stream in streams])
 
 
-def in_process(folder, device, side):
-    pipeline = diffusers.StableDiffusionPipeline.from_pretrained(folder).to(device)
-    source, scheduler = pipeline.unet, pipeline.scheduler
-    unet, source_embeddings = (
-        copy.deepcopy(source).train(),
-        embed(pipeline, [SOURCE_PROMPT] * BATCH),
-    )
+def compare_trainers(training, server, turns):
+    live = "DDPM-PA, prepare_each" if training.crops else "DDPM-PA, batches"
+    with tempfile.TemporaryDirectory() as recording, server.client(timeout=600) as client:
+        # One batch fills the server's cache of latents, and shows how long a block is.
+        with open_stream(training, client, next(trainers.seeds)) as stream:
+            block = client.info().models["sd"].samples_ahead(next(iter(stream)).shape)
+        turns = turns.in_whole_blocks(block // training.batch_size)
+        server.seconds_until_idle()
+        stream = open_stream(training, client, next(trainers.seeds))
+        recording_a_step = trainers.record(stream, recording, turns)
+        server.seconds_until_idle()
+        contenders = {
+            PLAIN: (pipeline_trainers.plain, training),
+            REPLAYED: (pipeline_trainers.replayed, training, recording),
+            live: (pipeline_trainers.served, training, server.address, next(trainers.seeds)),
+            IN_PROCESS: (pipeline_trainers.in_process, training),
+        }
+        title = (
+            f"{'A LoRA' if training.lora else 'The whole UNet'} at batch {training.batch_size} "
+            f"and {training.pixels} pixels, on {'crops' if training.crops else 'an image set'}"
+        )
+        means = trainers.compare(title, contenders, training.device, server, turns)
+    trainers.print_whole_cost(means, recording_a_step, server)
 
-    def steps():
-        for item in DataLoader(Crops(side), BATCH, shuffle=True):
-            x0, embeddings = encode(pipeline, **item)
-            x_t, t, noise = noised(scheduler, x0)
-            with torch.no_grad():
-                frozen = source(x_t, t, source_embeddings).sample
-            prediction = unet(x_t, t, embeddings).sample
-            alpha_bar = scheduler.alphas_cumprod[t].view(-1, 1, 1, 1)
-            x0_hats = (
-                (x_t - (1 - alpha_bar).sqrt() * p) / alpha_bar.sqrt() for p in (prediction, frozen)
-            )
-            snr = alpha_bar / (1 - alpha_bar)
-            yield losses.ddpm_pa(prediction, noise, *x0_hats, x0, snr)["total"], None
 
-    return unet, steps()
+def measure(case, training, args, pinned):
+    save(case, training)
+    bare = bare_pass_seconds(training) if case.samples_alone else None
+    torch.cuda.empty_cache()
+    before = others_gpu_bytes() if training.device == "cuda" else 0
+    spec = ",".join(filter(None, [str(training.folder), case.model_options, args.model_options]))
+    hosting = f"--model=sd={spec}", f"--device={training.device}"
+    with trainers.TimedServer(*hosting, prefix=pinned) as server:
+
+        def server_bytes():
+            if training.device == "cuda":
+                return others_gpu_bytes() - before
+            return trainers.peak_resident_bytes(server.process.pid)
+
+        if bare and "server" in args.only:
+            measure_server(case, training, server, bare, server_bytes)
+        for way in case.ways_to_train:
+            for data in "set", "crops":
+                if data in args.only:
+                    its = replace(training, crops=data == "crops", **way)
+                    warm_up = 4 if training.device == "cuda" else 1
+                    compare_trainers(its, server, Turns(args.rounds, case.steps_a_turn, warm_up))
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sizes", nargs="?", choices=SIZES, default="cpu")
-    name = parser.parse_args().sizes
-    sizes, device = SIZES[name], "cuda" if name == "cuda" else "cpu"
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add, parts = parser.add_argument, ["server", "set", "crops"]
+    add("sizes", nargs="?", choices=CASES, default="cpu")
+    add("--family", choices=CASES["cuda"], help="leave out the other")
+    add("--only", nargs="+", choices=parts, default=parts, help="the tables to print")
+    add("--rounds", type=int, default=2, help="turns of each trainer (%(default)s)")
+    add("--model-options", help="for the server, such as compile=true")
+    args = parser.parse_args()
+    if args.family not in (None, *CASES[args.sizes]):
+        parser.error(f"{args.sizes} has no {args.family}")
+    device = "cuda" if args.sizes == "cuda" else "cpu"
     describe_machine("torch", "diffusers", "transformers")
     if device == "cuda":
         print(torch.cuda.get_device_name())
-    with tempfile.TemporaryDirectory() as temporary:
-        save_pipeline_and_cache(sizes, folder := Path(temporary))
-        pinned = trainers.share_cores(device)
-        with Server(f"--model=sd={folder}", f"--device={device}", prefix=pinned) as server:
-            through_it = served, folder, device, sizes.pixels, server.address
-            contenders = {
-                "plain fine-tuning, cached latents and embeddings": (cached, folder, device),
-                "DDPM-PA, batches from an image set": (*through_it, False),
-                "DDPM-PA, prepare_each on random crops": (*through_it, True),
-                "DDPM-PA in-process on random crops": (in_process, folder, device, sizes.pixels),
-            }
-            title = f"UNet widths {sizes.unet}, {sizes.pixels} pixels, batch {BATCH}"
-            trainers.compare(title, contenders, device, server, *sizes.turns)
+    pinned = trainers.share_cores(device)
+    for family, case in CASES[args.sizes].items():
+        if args.family in (None, family):
+            with tempfile.TemporaryDirectory() as folder:
+                measure(case, Training(Path(folder), device, case.dtype, case.pixels), args, pinned)
 
 
 if __name__ == "__main__":

@@ -3,8 +3,8 @@
 The models are google/ddpm-cifar10-32 and a small UNet, at batch 4. Each trainer is a process pinned
 to one core, and the server is pinned to another. The trainers take turns, a few steps at a time.
 
-With the argument `cuda`, all weights are random, and the trainers and the server each get half of
-the cores. The server takes the second GPU if there is one, and else shares the trainers'.
+With the argument `cuda`, all weights are random and nothing is pinned. The server takes the second
+GPU if there is one, and else shares the trainers'.
 """
 
 import argparse
@@ -19,26 +19,21 @@ from torch.utils.data import DataLoader, Dataset
 
 from benchmarks import trainers
 from benchmarks.timing import describe_machine
-from ddpm_prep import Client
+from benchmarks.trainers import IN_PROCESS, PLAIN, REPLAYED, Turns
+from ddpm_prep import Client, replay
 from examples import finetune
 from examples.losses import ddpm_pa
 from tests.support import models
-from tests.support.harness import Server
 
 BATCH, SIZE = 4, 32
-PLAIN, LOCAL = "plain fine-tuning", "DDPM-PA in-process"
 BATCHES, EACH, IN_LOOP = "DDPM-PA, batches", "DDPM-PA, prepare_each", "DDPM-PA, prepare in the loop"
 ON_A_SET, ON_CROPS = "an image set", "a DataLoader with random crops"
-MODES = {ON_A_SET: (PLAIN, BATCHES, LOCAL), ON_CROPS: (PLAIN, EACH, IN_LOOP, LOCAL)}
+MODES = {
+    ON_A_SET: (PLAIN, REPLAYED, BATCHES, IN_PROCESS),
+    ON_CROPS: (PLAIN, EACH, IN_LOOP, IN_PROCESS),
+}
 
 SMALL = {"sample_size": SIZE, "block_out_channels": (32, 64), "layers_per_block": 2}
-LIKE_CIFAR = SMALL | {
-    "block_out_channels": (128, 256, 256, 256),
-    "down_block_types": ("DownBlock2D", "AttnDownBlock2D", "DownBlock2D", "DownBlock2D"),
-    "up_block_types": ("UpBlock2D", "UpBlock2D", "AttnUpBlock2D", "UpBlock2D"),
-    "attention_head_dim": None,
-    "norm_num_groups": 32,
-}
 
 
 class Crops(Dataset):
@@ -63,26 +58,22 @@ def pixel_batches(data):
         yield photos[torch.randperm(len(photos))[:BATCH]]
 
 
-def served_steps(mode, unet, pixels, address):
-    """Each step's loss, and the seconds that it waited for the server."""
-    client, settings = Client(address), {"seed": 0, "source": "m", "device": unet.device}
-    if mode == IN_LOOP:
-        for step, images in enumerate(pixels):
-            began = time.perf_counter()
-            batch = client.prepare(images, step=step, **settings)
-            waited = time.perf_counter() - began
-            yield finetune.batch_losses(unet, batch)["total"], waited
-    if mode == EACH:
-        stream = client.prepare_each(pixels, **settings)
-    else:
-        photos = client.upload(models.photographs(SIZE))
-        stream = client.batches(photos, batch_size=BATCH, **settings)
-    for batch, waited in trainers.with_waits(stream):
-        yield finetune.batch_losses(unet, batch)["total"], waited
+def open_stream(client, data, seed, device=None):
+    settings = {"seed": seed, "source": "m", "device": device}
+    if data == ON_CROPS:
+        return client.prepare_each(pixel_batches(data), **settings)
+    return client.batches(client.upload(models.photographs(SIZE)), batch_size=BATCH, **settings)
+
+
+def prepared_in_the_loop(client, data, seed, device):
+    for step, images in enumerate(pixel_batches(data)):
+        began = time.perf_counter()
+        batch = client.prepare(images, step=step, seed=seed, source="m", device=device)
+        yield batch, time.perf_counter() - began
 
 
 def local_steps(mode, unet, pixels):
-    source = copy.deepcopy(unet).eval().requires_grad_(False) if mode == LOCAL else None
+    source = copy.deepcopy(unet).eval().requires_grad_(False) if mode == IN_PROCESS else None
     scheduler = diffusers.DDPMScheduler()
     for images in pixels:
         x0 = images.to(unet.device) / 127.5 - 1
@@ -101,17 +92,49 @@ def local_steps(mode, unet, pixels):
             yield torch.nn.functional.mse_loss(prediction, noise), None
 
 
-def start(model, data, mode, device, address):
-    unet, pixels = finetune.load_unet(model).to(device).train(), pixel_batches(data)
-    if mode in (PLAIN, LOCAL):
-        return unet, local_steps(mode, unet, pixels)
-    return unet, served_steps(mode, unet, pixels, address)
+def start(model, data, mode, device, address, seed, recording):
+    unet = finetune.load_unet(model).to(device).train()
+    if mode in (PLAIN, IN_PROCESS):
+        return unet, local_steps(mode, unet, pixel_batches(data))
+    if mode == REPLAYED:
+        batches = trainers.with_waits(replay(recording, device=device))
+    elif mode == IN_LOOP:
+        batches = prepared_in_the_loop(Client(address), data, seed, device)
+    else:
+        batches = trainers.with_waits(open_stream(Client(address), data, seed, device))
+    return unet, ((finetune.batch_losses(unet, b)["total"], waited) for b, waited in batches)
+
+
+def compare(name, model, data, device, server, turns):
+    with tempfile.TemporaryDirectory() as recording, server.client() as client:
+        block = client.info().models["m"].samples_ahead((BATCH, 3, SIZE, SIZE))
+        turns = turns.in_whole_blocks(block // BATCH)
+        if REPLAYED in MODES[data]:
+            stream = open_stream(client, data, next(trainers.seeds))
+            recording_a_step = trainers.record(stream, recording, turns)
+        contenders = {
+            mode: (
+                start,
+                model,
+                data,
+                mode,
+                device,
+                server.address,
+                next(trainers.seeds),
+                recording,
+            )
+            for mode in MODES[data]
+        }
+        means = trainers.compare(f"{name} on {data}", contenders, device, server, turns)
+    if REPLAYED in means:
+        trainers.print_whole_cost(means, recording_a_step, server)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device", nargs="?", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--small", action="store_true", help="leave out the CIFAR model")
+    parser.add_argument("--rounds", type=int, default=2, help="turns of each trainer (%(default)s)")
     args = parser.parse_args()
     describe_machine("torch", "diffusers")
     on_gpu, pinned = args.device == "cuda", trainers.share_cores(args.device)
@@ -119,24 +142,23 @@ def main():
     if on_gpu:
         print(f"{torch.cuda.get_device_name()}: trainers on cuda:0, the server on {its_device}")
 
-    def measure(name, model, datas, turns):
-        with Server(f"--model=m={model}", f"--device={its_device}", prefix=pinned) as server:
+    def measure(name, model, datas, steps):
+        turns = Turns(args.rounds, 128, 4) if on_gpu else Turns(args.rounds, steps)
+        hosting = f"--model=m={model}", f"--device={its_device}"
+        with trainers.TimedServer(*hosting, prefix=pinned) as server:
             for data in datas:
-                each = {
-                    m: (start, model, data, m, args.device, server.address) for m in MODES[data]
-                }
-                length = (3, 50) if on_gpu else turns
-                trainers.compare(f"{name} on {data}", each, args.device, server, *length)
+                compare(name, model, data, args.device, server, turns)
 
     with tempfile.TemporaryDirectory() as folder:
 
-        def made(name, config):
-            return str(models.save(Path(folder, name), models.small_unet(**config), flat=True))
+        def saved(name, unet):
+            return str(models.save(Path(folder, name), unet, flat=True))
 
         if not args.small:
-            cifar = made("cifar", LIKE_CIFAR) if on_gpu else models.CIFAR
-            measure("The CIFAR model", cifar, MODES, (2, 5))
-        measure("A small UNet", made("small", SMALL), [ON_CROPS], (4, 8))
+            cifar = saved("cifar", models.cifar_shaped()) if on_gpu else models.CIFAR
+            measure("The CIFAR model", cifar, MODES, steps=3)
+        small = saved("small", models.small_unet(**SMALL))
+        measure("A small UNet", small, MODES if args.small else [ON_CROPS], steps=16)
 
 
 if __name__ == "__main__":
