@@ -8,6 +8,7 @@ x-server: &server
   environment:
     DDPM_PREP_TOKEN: ${DDPM_PREP_TOKEN:?set it to the token that callers must send}
     DDPM_PREP_METRICS_PORT: "9464"
+    HF_TOKEN: ${HF_TOKEN:-} # for gated models
   # Loopback only, because there is no TLS here and Docker's published ports bypass firewalls.
   ports:
     - 127.0.0.1:50051:50051

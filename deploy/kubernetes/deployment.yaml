@@ -45,6 +45,9 @@ spec:
             - name: DDPM_PREP_TOKEN
               valueFrom:
                 secretKeyRef: { name: ddpm-prep, key: token }
+            - name: HF_TOKEN # for gated models
+              valueFrom:
+                secretKeyRef: { name: ddpm-prep, key: hf-token, optional: true }
           ports:
             - { name: grpc, containerPort: 50051 }
             - { name: health, containerPort: 50052 }

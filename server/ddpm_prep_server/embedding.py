@@ -178,6 +178,10 @@ def _serve(orders: dict[str, Any]) -> None:
             pass
         os._exit(0)
 
+    def on_ready(address: str) -> None:
+        logging.getLogger("ddpm_prep_server").setLevel(logging.ERROR)
+        report("address", address)
+
     threading.Thread(target=end_with_parent, daemon=True).start()
     try:
         settings = Settings(
@@ -186,6 +190,7 @@ def _serve(orders: dict[str, Any]) -> None:
             device=orders["device"],
             token=orders["token"],
         )
-        process.serve(settings, logging.ERROR, lambda address: report("address", address))
+        # Models can take minutes to load, so their progress is shown. After that, only errors are.
+        process.serve(settings, logging.INFO if settings.models else logging.ERROR, on_ready)
     except errors.Error as error:
         report(type(error).__name__, str(error))

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from PIL import Image
 
-from ddpm_prep import InvalidInput
+from ddpm_prep import InvalidInput, Schedule
 from ddpm_prep_server import embedded
 from ddpm_prep_server.models.host import ModelHost
 from ddpm_prep_server.models.spec import parse
@@ -201,6 +201,71 @@ def test_only_the_denoiser_needs_to_have_the_variant(whole, copied):
     [file] = (copied("sd") / "unet").glob("*.safetensors")
     file.rename(file.with_suffix(".ema.safetensors"))
     assert Hosted(f"{file.parents[1]},variant=ema").info == whole("sd").info
+
+
+@pytest.mark.parametrize(
+    ("parts", "option"), [("unet vae text_encoder", ""), ("vae text_encoder", ",variant=fp16")]
+)
+def test_each_part_loads_from_the_files_that_it_has(whole, copied, parts, option):
+    folder = copied("sd")
+    for part in parts.split():
+        [file] = (folder / part).glob("*.safetensors")
+        file.rename(file.with_suffix(".fp16.safetensors"))
+    assert Hosted(f"{folder}{option}").info == whole("sd").info
+
+
+def test_a_variant_that_may_be_another_model_must_be_asked_for(copied):
+    [file] = (copied("sd") / "unet").glob("*.safetensors")
+    file.rename(file.with_suffix(".non_ema.safetensors"))
+    with pytest.raises(InvalidInput, match="only the variants non_ema; choose one with variant="):
+        Hosted(file.parents[1])
+
+
+@pytest.mark.parametrize("variant", [None, "fp16"])
+@pytest.mark.parametrize("safe", [True, False], ids=["safetensors", "bin"])
+def test_shards_load(whole, copied, safe, variant):
+    shutil.rmtree((folder := copied("sd")) / "unet")
+    options = {"safe_serialization": safe, "variant": variant, "max_shard_size": "100KB"}
+    pipelines.build("sd").unet.save_pretrained(folder / "unet", **options)
+    assert len(list(folder.glob("unet/*-of-*"))) > 1
+    assert Hosted(folder).info == whole("sd").info
+
+
+def test_a_latent_model_is_known_as_one_without_its_autoencoder(saved, tmp_path):
+    unet, vqvae = models.small_unet(), diffusers.VQModel()
+    diffusers.LDMPipeline(vqvae, unet, diffusers.DDIMScheduler()).save_pretrained(tmp_path / "ldm")
+    hosted = Hosted(tmp_path / "ldm")
+    assert (hosted.info.takes_latents, hosted.info.parts) == (True, ("unet",))
+    with pytest.raises(InvalidInput, match="takes 16x16; send latents of that size"):
+        hosted.model.fit.check("m", (1, 3, 64, 64), {})
+    assert Hosted(f"{saved('sd')},encoders=false").info.takes_latents
+    assert not Hosted(models.save(tmp_path / "pixels", unet)).info.takes_latents
+
+
+@pytest.mark.parametrize(
+    ("made", "fault"),
+    [
+        (lambda: (pipelines.build("dit"), Schedule.linear()), "a DiTPipeline as its first value"),
+        (lambda: (models.small_unet(), diffusers.DDPMScheduler()), "DDPMScheduler as its second"),
+        (lambda: (1, 2, 3), "3 values"),
+    ],
+)
+def test_a_factorys_wrong_value_is_named(monkeypatch, made, fault):
+    monkeypatch.setitem(globals(), "factory", made)
+    with pytest.raises(InvalidInput, match=fault):
+        Hosted(f"{__name__}:factory")
+
+
+def test_start_up_logs_the_device_and_then_each_part(cpu_studio):
+    entries = [json.loads(line) for line in cpu_studio.lines if line.startswith("{")]
+    assert [entry.get("part", entry["event"]) for entry in entries[:6]] == [
+        "device chosen",
+        "model loading",
+        "unet",
+        "vae",
+        "text_encoder",
+        "model loaded",
+    ]
 
 
 KANDINSKY = {

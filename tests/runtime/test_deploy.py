@@ -73,7 +73,8 @@ def test_ports_are_those_that_the_server_opens():
 @pytest.mark.parametrize("launch", LAUNCHES)
 def test_variables_are_ones_that_serve_reads(launch):
     _, env = LAUNCHES[launch]
-    assert env.keys() <= {option.envvar for option in serve.params} | {"DDPM_PREP_TOKEN"}
+    tokens = {"DDPM_PREP_TOKEN", "HF_TOKEN"}
+    assert tokens <= env.keys() <= {option.envvar for option in serve.params} | tokens
 
 
 @pytest.mark.parametrize("launch", LAUNCHES)
@@ -92,6 +93,13 @@ def test_there_is_no_default_token():
     assert token["valueFrom"]["secretKeyRef"]["name"] == secret["metadata"]["name"]
     for service in COMPOSE.values():
         assert service["environment"]["DDPM_PREP_TOKEN"].startswith("${DDPM_PREP_TOKEN:?")
+
+
+def test_the_hubs_token_is_passed_on_and_not_required():
+    [token] = (variable for variable in CONTAINER["env"] if variable["name"] == "HF_TOKEN")
+    assert token["valueFrom"]["secretKeyRef"]["optional"] is True
+    for service in COMPOSE.values():
+        assert service["environment"]["HF_TOKEN"] == "${HF_TOKEN:-}"
 
 
 def test_service_links_are_off_because_they_look_like_options():

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -62,6 +63,16 @@ def open_stream(client):
 def server_runs(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     return (tmp_path / "sitecustomize.py").write_text
+
+
+def test_it_shows_its_models_loading_and_then_keeps_quiet(capfd):
+    with embedded(models={"m": "tests.support.factories:awkward"}, device="cpu") as client:
+        with pytest.raises(InvalidInput, match="failed on this batch"):
+            client.prepare(pixels(1, 3, 2, 2), seed=0, timesteps=14, source="m")
+        client.info()
+    events = re.findall(r'"event": "(.*?)"', capfd.readouterr().err)
+    assert events[:3] == ["device chosen", "model loading", "model loaded"]
+    assert "call failed" not in events
 
 
 def test_it_is_a_client_that_ends_its_server_when_closed():

@@ -30,6 +30,19 @@ def build(family):
     return pipeline
 
 
+def build_for_single_file(family):
+    """diffusers tells SDXL's text encoders apart by their widths, and knows one width of Flux."""
+    pipeline = build(family)
+    if family == "sdxl":
+        pipeline.register_modules(**_clip("_2", projected=True, pad="!", width=16))
+        config = {**pipeline.unet.config, "cross_attention_dim": 24}
+        pipeline.unet = diffusers.UNet2DConditionModel.from_config(config)
+    if family == "flux":
+        config = {**pipeline.transformer.config, "num_attention_heads": 3072 // 12}
+        pipeline.transformer = diffusers.FluxTransformer2DModel.from_config(config)
+    return pipeline
+
+
 def save(family, folder):
     build(family).save_pretrained(folder)
     return folder
@@ -54,9 +67,9 @@ def x0_hat(pipeline, x_t, timestep, prompt_or_label, **options):
     return result.reshape(x_t.shape)
 
 
-def picture(pipeline, x_t, timestep, prompt):
+def picture(pipeline, x_t, timestep, prompt, **options):
     """That x0_hat as the pipeline decodes it: [1, 3, height, width], clipped to 0..1."""
-    return _step(pipeline, x_t, timestep, prompt, output_type="pt")
+    return _step(pipeline, x_t, timestep, prompt, output_type="pt", **options)
 
 
 def _step(pipeline, x_t, timestep, prompt, **options):
@@ -109,7 +122,7 @@ def _vae(factor, **config):
     )
 
 
-def _clip(suffix="", projected=False, pad="<|endoftext|>", **config):
+def _clip(suffix="", projected=False, pad="<|endoftext|>", width=8, **config):
     letters = sorted(ByteLevel.alphabet())
     tokens = [*letters, *(f"{letter}</w>" for letter in letters), "ph", "of</w>"]
     tokens += ["<|startoftext|>", "<|endoftext|>"]
@@ -121,7 +134,7 @@ def _clip(suffix="", projected=False, pad="<|endoftext|>", **config):
     )
     config = transformers.CLIPTextConfig(
         vocab_size=len(tokens),
-        hidden_size=8,
+        hidden_size=width,
         intermediate_size=16,
         projection_dim=8,
         num_hidden_layers=2,

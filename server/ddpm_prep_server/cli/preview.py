@@ -55,6 +55,8 @@ def preview(
         models = client.info().models
         rules.check_model_name(source, models)
         model = models[source]
+        if model.takes_latents and not model.pixel_channels:
+            raise InvalidInput(f"model {source!r} takes latents, and is hosted without its VAE")
         channels = model.pixel_channels or model.channels
         if channels not in (None, 1, 3):
             raise InvalidInput(f"model {source!r} takes {channels} channels, not pictures")

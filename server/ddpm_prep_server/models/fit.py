@@ -30,8 +30,14 @@ class Fit:
     takes_latents: bool = False
 
     def check(
-        self, model: str, shape: tuple[int, ...], conditions: Mapping[str, HostArray]
+        self,
+        model: str,
+        shape: tuple[int, ...],
+        conditions: Mapping[str, HostArray],
+        *,
+        needs_all: bool = True,
     ) -> None:
+        """Without `needs_all` a required condition may be absent, as when no denoiser runs."""
         _, channels, height, width = shape
         if self.channels not in (None, channels):
             raise InvalidInput(
@@ -60,7 +66,7 @@ class Fit:
         for name, condition in self.conditions.items():
             if name in conditions:
                 _check_condition(model, name, condition, conditions[name])
-            elif condition.required:
+            elif condition.required and needs_all:
                 raise InvalidInput(f"conditions lacks {name!r}, which model {model!r} needs")
         for name in conditions:
             if name not in self.conditions and not self.takes_other_conditions:

@@ -47,8 +47,7 @@ class ModelHost:
                 self.models[spec.name] = loaded = HostedModel(spec, chosen)
                 warm_up(loaded, self.device, spec.compile)
             except Exception as error:  # A factory or a download can raise anything.
-                ours = isinstance(error, InvalidInput)
-                cause = error if ours else f"{type(error).__name__}: {error}"
+                cause = _cause(error, chosen.type)
                 raise InvalidInput(
                     f"cannot load model {spec.name!r} from {spec.location}: {cause}"
                 ) from error
@@ -60,8 +59,22 @@ class ModelHost:
                 parts=loaded.info.parts,
                 fingerprint=loaded.info.fingerprint,
                 precision=loaded.info.precision,
+                prediction_type=loaded.info.schedule.prediction_type,
                 look_ahead=loaded.info.look_ahead,
             )
+
+
+def _cause(error: Exception, device_type: str) -> str:
+    if isinstance(error, InvalidInput):
+        return str(error)
+    kind = type(error).__name__
+    # A pass that lacks memory raises a bare MemoryError.
+    if kind == "OutOfMemoryError" or (kind == "MemoryError" and device_type == "cuda"):
+        return (
+            "the GPU ran out of memory; add the option offload=true to keep the weights on the "
+            "host, or denoiser=false if no source output is needed"
+        )
+    return f"{kind}: {error}"
 
 
 def _keep_compiled_code() -> None:

@@ -19,7 +19,7 @@ _MICRO_BATCH = 16
 
 
 class HostedModel:
-    """Its stages give float32. `encode`, `decode` and `embed` are None where it lacks the part."""
+    """Its stages give float32. Each is None where the model lacks that part."""
 
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
         loaded = loading.load(spec, device)
@@ -36,7 +36,7 @@ class HostedModel:
         self.info = ModelInfo(
             name=spec.name,
             fingerprint=loaded.fingerprint,
-            precision=self._precision.name(loaded.weights),
+            precision=self._precision.name(_weights_type(loaded)),
             schedule=loaded.schedule,
             channels=self.fit.channels,
             size=self.fit.size,
@@ -52,9 +52,13 @@ class HostedModel:
             look_ahead=look_ahead,
             look_ahead_area=area,
             takes_latents=self.fit.takes_latents,
+            lacks_denoiser=self.module is None,
         )
 
-        self._forward = tuning.tuned(self.module, spec, device)
+        if self.module is not None:
+            self._forward = tuning.tuned(self.module, spec, device)
+        if spec.offload:
+            tuning.offload(self.parts, device)
         if self._vae is not None:
             tuning.tune_vae(self._vae, spec, device)
         torch.get_device_module(device).synchronize()  # The weights went up on the default stream.
@@ -62,7 +66,7 @@ class HostedModel:
         def stage(name: str, function: Any) -> Stage:
             return Stage(spec.name, name, self.info.micro_batch, function)
 
-        self.predict = stage("denoiser", self._predict)
+        self.predict = None if self.module is None else stage("denoiser", self._predict)
         self.encode = stage("encoder", self._encode) if vae else None
         self.decode = stage("decoder", self._decode) if vae else None
         self.embed = stage("text encoder", self._embed) if self._text else None
@@ -78,7 +82,7 @@ class HostedModel:
         conditions = self.info.default_conditions(shape) | dict(given.arrays)
         for name, row in self.embedding.items() if given.prompts else ():
             conditions[name] = np.broadcast_to(row, (shape[0], *row.shape[1:]))
-        self.fit.check(self.info.name, shape, conditions)
+        self.fit.check(self.info.name, shape, conditions, needs_all=self.module is not None)
 
     def is_cut(self, prompt: str) -> bool:
         """Whether the pipeline drops the end of this prompt. Any thread may ask, at any time."""
@@ -116,6 +120,13 @@ class HostedModel:
             return value.float()
         condition = self.fit.conditions.get(name)
         return value.long() if condition and condition.classes else value
+
+
+def _weights_type(loaded: loading.Loaded) -> torch.dtype:
+    """The denoiser's, or without one the text encoder's."""
+    module = loaded.parts.get("text_encoder") if loaded.denoiser is None else loaded.denoiser
+    weights = () if module is None else module.parameters()
+    return next((weight.dtype for weight in weights if weight.is_floating_point()), torch.float32)
 
 
 def _float32(**outputs: torch.Tensor) -> Outputs:

@@ -1,10 +1,10 @@
-"""Loads a model from diffusers format or from the operator's factory.
+"""Loads a model from diffusers' formats or from the operator's factory.
 
 Parts are loaded one by one, each by a class from a fixed list. So a repository's code never runs,
 no other part is downloaded, and a weight that a part lacks is noticed.
 """
 
-import logging
+import hashlib
 import pkgutil
 import sys
 from dataclasses import dataclass, replace
@@ -15,18 +15,15 @@ import torch
 from ddpm_prep._core.families import denoiser_class, unwrap_model
 from ddpm_prep._core.schedules.schedule import Schedule
 from ddpm_prep.errors import InvalidInput
-from ddpm_prep_server.models import families, fingerprints, precision, reading, repository
+from ddpm_prep_server.models import families, fingerprints, precision
+from ddpm_prep_server.models.checkpoint import ALONE, Checkpoint
 from ddpm_prep_server.models.families.family import Family
 from ddpm_prep_server.models.fit import Fit
+from ddpm_prep_server.models.lora import Lora
 from ddpm_prep_server.models.placing import Placer
 from ddpm_prep_server.models.precision import Precision
-from ddpm_prep_server.models.repository import Repository
 from ddpm_prep_server.models.spec import ModelSpec
 from ddpm_prep_server.models.text_encoders import TextEncoders
-from ddpm_prep_server.telemetry import logs
-
-_ALONE = "add the option encoders=false to host its denoiser alone"
-_AUTOENCODERS = ("vae", "vqvae", "movq")  # their names in the index of diffusers' pipelines
 
 
 @dataclass(frozen=True)
@@ -37,8 +34,7 @@ class Loaded:
     precision: Precision
     schedule: Schedule
     fit: Fit
-    denoiser: torch.nn.Module
-    weights: torch.dtype  # the denoiser's
+    denoiser: torch.nn.Module | None
     fingerprint: str
     full_fingerprint: str
     parts: dict[str, Any]  # modules and tokenizers, by pipeline name
@@ -67,8 +63,7 @@ def _from_factory(spec: ModelSpec, device: torch.device) -> Loaded:
     fit = family.fit(bare)
     module.eval().requires_grad_(False).to(device)
     chosen = _precision(spec, family, device)
-    dtype = getattr(torch, spec.weights or "float32")
-    return Loaded(family, chosen, schedule, fit, module, dtype, fingerprint, full, parts)
+    return Loaded(family, chosen, schedule, fit, module, fingerprint, full, parts)
 
 
 def _check_made(made: Any) -> tuple[torch.nn.Module, Schedule]:
@@ -88,92 +83,79 @@ def _check_made(made: Any) -> tuple[torch.nn.Module, Schedule]:
 
 
 def _from_diffusers(spec: ModelSpec, device: torch.device) -> Loaded:
-    files = Repository(spec.location, spec.revision)
-    if spec.variant and not files.has_variant(spec.variant):
-        raise InvalidInput(f"none of its parts has the variant {spec.variant}")
-    config_file = files.first_of(repository.DENOISER_CONFIGS)
-    index = files.read(repository.INDEX) if repository.INDEX in files.names else {}
-    family = families.of_config(files.read(config_file), str(index.get("_class_name")))
-    schedule = Schedule.from_diffusers(files.read(files.first_of(repository.SCHEDULER_CONFIGS)))
-    others = _other_parts(spec, files, index, family)
+    checkpoint = Checkpoint(spec)
+    family, classes = checkpoint.family, checkpoint.other_parts()
+    for option in {"lora", "max_sequence_length", "clip_skip"} & set(spec.pipeline_options):
+        if not family.embeddings:
+            raise InvalidInput(f"a {family.pipeline} takes no {option}")
+    own_schedule, schedule = checkpoint.schedules()
+    lora = Lora(spec.lora, spec.lora_scale) if spec.lora else None
 
     chosen = _precision(spec, family, device)
     placer = Placer(chosen, device)
-    stored = reading.from_folder(files, config_file.rpartition("/")[0], family.denoiser, spec)
-    denoiser = placer.place(family.denoiser_part, "denoiser", stored)
-    takes_latents = any(index.get(name, [None])[-1] for name in _AUTOENCODERS)
-    fit = replace(family.fit(denoiser), takes_latents=takes_latents)
-    parts = {}
-    for name, class_name in others.items():
-        try:
-            if name.startswith("tokenizer"):
-                parts[name] = reading.tokenizer(files, name, class_name)
-            else:
-                stored = reading.from_folder(files, name, class_name, spec)
-                parts[name] = placer.place(name, "vae" if name == "vae" else "text encoder", stored)
-        except (OSError, InvalidInput) as error:
-            raise InvalidInput(f"{str(error).rstrip('.')}; mend its {name}, or {_ALONE}") from error
-    parts[family.denoiser_part] = denoiser
-
+    if spec.denoiser:  # It comes first, since it takes the longest to hash.
+        denoiser = placer.place(family.denoiser_part, "denoiser", checkpoint.denoiser())
+    else:
+        denoiser = checkpoint.denoiser_without_weights()
+    parts = {name: _load_part(checkpoint, placer, name, classes[name], spec) for name in classes}
+    fit = replace(family.fit(denoiser), takes_latents=checkpoint.takes_latents)
+    if parts:
+        fit = _of_pipeline(fit, family, parts["vae"])
     text = None
-    if others:
-        fit = _of_pipeline(fit, family)
-    if others and family.embeddings:
-        text = TextEncoders(family, parts)
+    if parts and family.embeddings:
+        text = TextEncoders(family, parts | {family.denoiser_part: denoiser}, spec)
+
+    options: dict[str, Any] = dict(text.changed_options) if text else {}
+    if schedule != own_schedule:
+        options["schedule"] = schedule.fingerprint, schedule.prediction_type
     hashes = placer.hashes()
-    fingerprint = hashes["denoiser"] = hashes.pop(family.denoiser_part)
-    named = {"denoiser" if part is denoiser else name: part for name, part in parts.items()}
-    full = fingerprints.full_fingerprint(named, hashes, {})
-    return Loaded(
-        family, chosen, schedule, fit, denoiser, denoiser.dtype, fingerprint, full, parts, text
-    )
+    fingerprint = hashes.pop(family.denoiser_part, "")
+    # A LoRA is named by its file, because the merged weights depend on the device's precision.
+    if lora:
+        options["lora"] = lora.identity
+    if lora and fingerprint:
+        fingerprint = hashlib.sha256(f"{fingerprint} + {lora.identity}".encode()).hexdigest()
+    hashes["denoiser"] = fingerprint
+    full = fingerprints.full_fingerprint(parts | {"denoiser": denoiser}, hashes, options)
+    if lora and text:
+        lora.merge_into(text.pipeline)
+
+    if not spec.denoiser:
+        return Loaded(family, chosen, schedule, fit, None, "", full, parts, text)
+    parts[family.denoiser_part] = denoiser
+    return Loaded(family, chosen, schedule, fit, denoiser, fingerprint, full, parts, text)
+
+
+def _load_part(
+    checkpoint: Checkpoint, placer: Placer, name: str, class_name: str, spec: ModelSpec
+) -> Any:
+    try:
+        if name.startswith("tokenizer"):
+            return checkpoint.tokenizer(name, class_name)
+        stored = checkpoint.module(name, class_name)
+        return placer.place(name, "vae" if name == "vae" else "text encoder", stored)
+    except (OSError, ValueError) as error:
+        cause = str(error).rstrip(".")
+        if name == "vae" and spec.vae:
+            raise InvalidInput(f"cannot use vae={spec.vae}: {cause}") from error
+        raise InvalidInput(f"{cause}; mend its {name}, or {ALONE}") from error
 
 
 def _precision(spec: ModelSpec, family: Family, device: torch.device) -> Precision:
     return Precision(spec, precision.has_gpu_defaults(device), family.is_half_on_gpu)
 
 
-def _of_pipeline(fit: Fit, family: Family) -> Fit:
+def _of_pipeline(fit: Fit, family: Family, vae: Any) -> Fit:
     """A text-to-image pipeline takes any size, and gives some conditions in one shape only."""
+    if vae.config.latent_channels != fit.channels:
+        raise InvalidInput(
+            f"its VAE makes latents of {vae.config.latent_channels} channels but its denoiser "
+            f"takes {fit.channels}"
+        )
     exact = {
         name: replace(condition, row_shape=condition.example)
         for name, condition in fit.conditions.items()
         if name in family.exact_conditions
     }
     size = fit.size if fit.square else None
-    return replace(fit, size=size, conditions={**fit.conditions, **exact})
-
-
-def _other_parts(
-    spec: ModelSpec, files: Repository, index: dict[str, Any], family: Family
-) -> dict[str, str]:
-    """The class of each part beside the denoiser. There is none if that is hosted alone."""
-    if not (index and spec.encoders):
-        return {}
-    try:
-        return _listed_parts(files, index, family)
-    except InvalidInput as cause:
-        if family.denoiser_part != "unet":
-            raise InvalidInput(f"{cause}; {_ALONE}") from None
-        if any(name in index for name in (*_AUTOENCODERS, "text_encoder")):
-            logs.log(logging.WARNING, "denoiser alone", model=spec.name, cause=str(cause))
-        return {}
-
-
-def _listed_parts(files: Repository, index: dict[str, Any], family: Family) -> dict[str, str]:
-    pipeline = str(index.get("_class_name"))
-    if family.pipeline != pipeline:
-        whole = ", ".join(each.pipeline for each in families.FAMILIES if each.pipeline)
-        raise InvalidInput(
-            f"it is a {pipeline} with a {family.denoiser}, and only {whole} are hosted whole"
-        )
-    listed = {name: index.get(name, [None])[-1] for name in family.parts}
-    found = {name: each for name, each in listed.items() if each and files.names_of(name)}
-    if not found.keys() >= set(family.optional_parts):
-        found = {name: each for name, each in found.items() if name not in family.optional_parts}
-    for name, allowed in family.parts.items():
-        if name not in found and name not in family.optional_parts:
-            raise InvalidInput(f"it lacks its {name}")
-        if name in found and found[name] not in allowed:
-            raise InvalidInput(f"its {name} is a {found[name]}, not a {' or '.join(allowed)}")
-    return found
+    return replace(fit, size=size, conditions={**fit.conditions, **exact}, takes_latents=True)

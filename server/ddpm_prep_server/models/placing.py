@@ -35,14 +35,15 @@ class Placer:
         began, precision = time.monotonic(), self._precision
         read_as = precision.read_as(role, stored.types)
         runs_as = precision.weights(role, stored.types)
+        device = torch.device("cpu") if precision.spec.offload and role != "vae" else self._device
         module = stored.read(read_as).eval().requires_grad_(False)
         if read_as == runs_as:
-            module.to(self._device)
+            module.to(device)
             self._hashes[name] = self._hash(module)
         else:  # The fingerprint is of the weights as they are stored, so it comes first.
             self._hashes[name] = self._hash(module)
             self._hashes[name].result()
-            _narrow(module, runs_as, self._device)
+            _narrow(module, runs_as, device)
         logs.log(
             logging.INFO,
             "part loaded",

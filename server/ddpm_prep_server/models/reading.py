@@ -1,5 +1,6 @@
 """Reads one part out of a repository, through diffusers or transformers."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -7,14 +8,13 @@ import torch
 from ddpm_prep.errors import InvalidInput, needs_extra
 from ddpm_prep_server.models.placing import StoredPart
 from ddpm_prep_server.models.repository import Repository
-from ddpm_prep_server.models.spec import ModelSpec
 
 
-def from_folder(files: Repository, folder: str, class_name: str, spec: ModelSpec) -> StoredPart:
+def from_folder(files: Repository, folder: str, class_name: str, variant: str | None) -> StoredPart:
     files.fetch(f"{folder}/config.json".lstrip("/"))
-    weights = files.weights(folder, spec.variant)
+    weights = files.weights(folder, variant)
     if weights is None:
-        raise InvalidInput(f"its {folder or 'model'} has no weights")
+        raise InvalidInput(f"{files.location} has no weights for its {folder or 'model'}")
 
     def read(dtype: torch.dtype) -> Any:
         options: dict[str, Any] = {"torch_dtype": dtype}
@@ -33,7 +33,8 @@ def from_folder(files: Repository, folder: str, class_name: str, spec: ModelSpec
             raise InvalidInput(f"the weights of its {folder or 'model'} lack {missing[:3]}")
         return module
 
-    return StoredPart(weights.stored_types(), read, weights.paths[0].name)
+    origin = Path(files.location, folder, weights.paths[0].name)
+    return StoredPart(weights.stored_types(), read, str(origin))
 
 
 def tokenizer(files: Repository, folder: str, class_name: str) -> Any:

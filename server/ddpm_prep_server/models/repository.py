@@ -57,11 +57,13 @@ class Repository:
     """`folder` holds the files that have been fetched, and `names` lists all that can be."""
 
     def __init__(self, location: str, revision: str | None = None) -> None:
-        self.folder = Path(location).expanduser()
+        self.location, self.folder = location, Path(location).expanduser()
         self._hub_id = None
         if self.folder.is_dir():
             self.names = _names_in(self.folder)
-        elif self.folder.exists() or not re.fullmatch(_HUB_ID, location):
+        elif self.folder.is_file():
+            raise InvalidInput(f"{location} is a file, and only a .safetensors file can be read")
+        elif not re.fullmatch(_HUB_ID, location):
             raise InvalidInput(f"{location} is not a folder, a .safetensors file or a hub id")
         else:
             self._hub_id = location
@@ -105,6 +107,18 @@ class Repository:
                 f"its {part or 'model'} has only the variants {variants}; choose one with variant="
             )
         return None
+
+
+def find_file(location: str, revision: str | None = None) -> Path:
+    """A file on this machine, or OWNER/REPOSITORY/PATH on the hub."""
+    path = Path(location).expanduser()
+    if path.is_file():
+        return path
+    on_hub = re.fullmatch(r"(\w[\w.-]*/[\w.-]+)/(.+)", location)
+    if not on_hub or Path(path.parts[0]).exists():
+        raise InvalidInput(f"there is no file {location}")
+    with _asking_for_access(on_hub[1]):
+        return Path(huggingface_hub.hf_hub_download(on_hub[1], on_hub[2], revision=revision))
 
 
 def _by_variant_and_format(names: Iterable[str]) -> dict[tuple[str | None, str], list[str]]:

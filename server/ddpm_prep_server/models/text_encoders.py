@@ -5,25 +5,33 @@ import inspect
 import logging
 import threading
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from ddpm_prep.errors import InvalidInput
 from ddpm_prep_server.models.families.family import Family
+from ddpm_prep_server.models.spec import ModelSpec
+
+_OPTIONS = ("max_sequence_length", "clip_skip")  # of both the operator and encode_prompt
 
 
 class TextEncoders:
     """A pipeline's own `encode_prompt`, kept from repeating a prompt in a log or an error."""
 
-    def __init__(self, family: Family, parts: Mapping[str, Any]) -> None:
+    def __init__(self, family: Family, parts: Mapping[str, Any], spec: ModelSpec) -> None:
         import diffusers
 
         pipeline_class = getattr(diffusers, str(family.pipeline))
         absent = dict.fromkeys(("scheduler", *family.optional_parts))
-        self._pipeline = pipeline_class(**{**absent, **parts, **family.pipeline_options})
+        self.pipeline = pipeline_class(**{**absent, **parts, **family.pipeline_options})
         self._places = family.embeddings
-        self._options = dict(family.prompt_options(parts[family.denoiser_part].config))
+        parameters = inspect.signature(pipeline_class.encode_prompt).parameters
+        self._options = {name: parameters[name].default for name in _OPTIONS if name in parameters}
+        self._options |= family.prompt_options(parts[family.denoiser_part].config)
+        self.changed_options = _changed_options(spec, self._options, family)
+        self._options |= self.changed_options
         for name in pipeline_class.__module__, "transformers.tokenization_utils_base":
             logging.getLogger(name).setLevel(logging.ERROR)  # They warn of each cut prompt.
 
@@ -34,16 +42,23 @@ class TextEncoders:
             _check_tokenizer(name, tokenizer, encoder)
             limit = tokenizer.model_max_length
             if type(encoder).__name__ == "T5EncoderModel":
-                parameters = inspect.signature(pipeline_class.encode_prompt).parameters
-                default = parameters["max_sequence_length"].default
-                limit, self._has_t5 = self._options.get("max_sequence_length", default), True
+                limit, self._has_t5 = self._options["max_sequence_length"], True
+            elif spec.clip_skip and spec.clip_skip >= encoder.config.num_hidden_layers:
+                raise InvalidInput(
+                    f"clip_skip is {spec.clip_skip} but its text encoder has only "
+                    f"{encoder.config.num_hidden_layers} layers"
+                )
             # A copy, because a tokenizer keeps the truncation of the call in progress.
             self._limits.append((copy.deepcopy(tokenizer), limit))
         self._counting = threading.Lock()
 
     def embed(self, prompts: list[str], device: torch.device) -> dict[str, torch.Tensor]:
+        clip = self.pipeline.text_encoder
+        if "clip_skip" in self.changed_options and not hasattr(clip, "text_model"):
+            # Stable Diffusion's pipeline looks for this layer where older transformers kept it.
+            clip.text_model = SimpleNamespace(final_layer_norm=clip.final_layer_norm)
         try:
-            results = self._pipeline.encode_prompt(
+            results = self.pipeline.encode_prompt(
                 prompt=prompts, device=device, num_images_per_prompt=1, **self._options
             )
         except (RuntimeError, MemoryError):  # from torch, which sees only numbers
@@ -62,9 +77,18 @@ class TextEncoders:
         return all(cuts) if self._has_t5 else any(cuts)
 
     def _length(self, prompt: str, tokenizer: Any) -> int:
-        if hasattr(self._pipeline, "maybe_convert_prompt"):  # A learned word may be many tokens.
-            prompt = self._pipeline.maybe_convert_prompt(prompt, tokenizer)
+        if hasattr(self.pipeline, "maybe_convert_prompt"):  # A learned word may be many tokens.
+            prompt = self.pipeline.maybe_convert_prompt(prompt, tokenizer)
         return len(tokenizer(prompt).input_ids)
+
+
+def _changed_options(
+    spec: ModelSpec, defaults: Mapping[str, Any], family: Family
+) -> dict[str, int]:
+    given = {name: value for name in _OPTIONS if (value := getattr(spec, name))}
+    for name in given.keys() - defaults.keys():
+        raise InvalidInput(f"a {family.pipeline} takes no {name}")
+    return {name: value for name, value in given.items() if value != defaults[name]}
 
 
 def _unreadable(error: Exception) -> InvalidInput:

@@ -1,6 +1,6 @@
-"""What makes a frozen module faster: its memory format, compiling it, and the size of a block."""
+"""How a frozen module is run: its layout, compiling, offloading and look-ahead."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from ddpm_prep_server.models.spec import ModelSpec
 # The CPU's channels-last group norm rounds more, and the more so the larger the image.
 _MAX_CPU_CHANNELS_LAST_SIDE = 64
 _GPU_LOOK_AHEAD = 64  # samples, where they are small
+_OFFLOADED_AREA = 8 * 128 * 128  # A block must also outlast the copying of the weights.
 
 
 def tuned(denoiser: torch.nn.Module, spec: ModelSpec, device: torch.device) -> Callable[..., Any]:
@@ -31,12 +32,25 @@ def tune_vae(vae: Any, spec: ModelSpec, device: torch.device) -> None:
         vae.decoder.compile()
 
 
+def offload(parts: Mapping[str, Any], device: torch.device) -> None:
+    """The denoiser and text encoders stay on the host, and visit the device a piece at a time."""
+    from diffusers.hooks import apply_group_offloading
+
+    options = {"onload_device": device, "use_stream": device.type == "cuda"}
+    for name, part in parts.items():
+        if name.startswith("text_encoder"):  # Its blocks lie too deep for diffusers to find.
+            apply_group_offloading(part, offload_type="leaf_level", **options)
+        elif name in ("unet", "transformer"):
+            part.enable_group_offload(offload_type="block_level", num_blocks_per_group=1, **options)
+
+
 def look_ahead(spec: ModelSpec, family: Family, on_gpu: bool) -> tuple[int, int]:
     """The most samples in a block, and the most area that they may have, which is 0 for any."""
     if spec.look_ahead is not None:
         samples, area = spec.look_ahead, 0
     elif on_gpu:
-        samples, area = _GPU_LOOK_AHEAD, family.look_ahead_area
+        samples = _GPU_LOOK_AHEAD
+        area = max(family.look_ahead_area, _OFFLOADED_AREA if spec.offload else 0)
     else:
         samples, area = 0, 0
     return min(samples, spec.micro_batch or samples), area

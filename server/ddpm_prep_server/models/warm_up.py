@@ -56,6 +56,8 @@ def _try_stages(model: HostedModel, device: Device, conditions: Tensors) -> None
         pixels = _made_up(1, info.pixel_channels, *(info.pixels_per_latent * side for side in size))
         x_t = _run(device, model.encode, Inputs((pixels,)))["mean"]
         _run(device, model.decode, Inputs((x_t,)))
+    if not model.predict:
+        return
     fit.check(info.name, (*x_t.shape[:2], *(fit.size or size)), conditions)
     for time in info.schedule.times[[0, -1]]:
         try:
@@ -73,8 +75,9 @@ def _compile(model: HostedModel, device: Device, conditions: Tensors) -> None:
     if model.encode and model.decode:  # They always take one sample a pass.
         pixels = device.run(0, model.decode, Inputs((x_t.copy(),)))["pixels"]
         device.run(0, model.encode, Inputs((pixels,)))
-    if not model.embed and any(c.example for c in model.fit.conditions.values()):
-        return  # The shapes of the conditions are a guess.
+    is_guess = not model.embed and any(c.example for c in model.fit.conditions.values())
+    if is_guess or not model.predict:
+        return
     one, most = Inputs((x_t, info.schedule.times[:1]), conditions), info.samples_per_pass(x_t.shape)
     # torch.compile makes code for the first batch size, then for any, then apart for 1.
     for count in most, min(2, most), 1:
@@ -99,9 +102,10 @@ def _made_up(*shape: int) -> HostArray:
 
 
 @contextmanager
-def _checked_tables(module: torch.nn.Module, compiled: bool) -> Iterator[None]:
+def _checked_tables(module: torch.nn.Module | None, compiled: bool) -> Iterator[None]:
     """Look at each index before an embedding does: on CUDA, a bad one ruins the whole process."""
-    names = {m: name for name, m in module.named_modules() if type(m) is torch.nn.Embedding}
+    modules = () if module is None else module.named_modules()
+    names = {m: name for name, m in modules if type(m) is torch.nn.Embedding}
 
     def check(table: Any, arguments: tuple[Any, ...]) -> None:
         for index in arguments[0].flatten().tolist() if arguments else ():

@@ -9,7 +9,8 @@ from ddpm_prep_server.models.fit import Condition, Fit
 # A pipeline's folders, and the classes that are allowed in each.
 Parts = Mapping[str, tuple[str, ...]]
 
-VAE = {"vae": ("AutoencoderKL",)}
+VAE: dict[str, tuple[str, ...]] = {"vae": ("AutoencoderKL",)}
+VAE_PREFIXES: dict[str, tuple[str, ...]] = {"vae": ("first_stage_model.", "vae.")}
 WITHOUT_GUIDANCE = {"do_classifier_free_guidance": False}
 
 
@@ -29,6 +30,8 @@ class Family:
     embeddings: Mapping[str, int] = field(default_factory=dict)  # places in encode_prompt's result
     # The arguments of encode_prompt, given the denoiser's config.
     prompt_options: Callable[[Any], Mapping[str, Any]] = lambda config: WITHOUT_GUIDANCE
+    # How the keys of each part beside the denoiser begin, in a checkpoint that is a single file.
+    single_file_prefixes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     exact_conditions: tuple[str, ...] = ()  # whose example shape is the pipeline's only one
 
     @property

@@ -4,6 +4,7 @@ from typing import Any
 
 from ddpm_prep_server.models.families.family import (
     VAE,
+    VAE_PREFIXES,
     Family,
     clip,
     joint_attention_conditions,
@@ -34,4 +35,9 @@ FLUX = Family(
     parts=VAE | clip() | t5("_2"),
     embeddings={"encoder_hidden_states": 0, "pooled_projections": 1},
     prompt_options=_prompt_options,
+    single_file_prefixes={
+        **VAE_PREFIXES,
+        "text_encoder": ("text_encoders.clip_l.",),
+        "text_encoder_2": ("text_encoders.t5xxl.",),
+    },
 )

@@ -4,6 +4,7 @@ from typing import Any
 
 from ddpm_prep_server.models.families.family import (
     VAE,
+    VAE_PREFIXES,
     WITHOUT_GUIDANCE,
     Family,
     clip,
@@ -30,4 +31,10 @@ SD3 = Family(
     optional_parts=tuple(t5("_3")),
     embeddings={"encoder_hidden_states": 0, "pooled_projections": 2},
     prompt_options=lambda config: WITHOUT_GUIDANCE | {"prompt_2": None, "prompt_3": None},
+    single_file_prefixes={
+        **VAE_PREFIXES,
+        "text_encoder": ("text_encoders.clip_l.",),
+        "text_encoder_2": ("text_encoders.clip_g.",),
+        "text_encoder_3": ("text_encoders.t5xxl.",),
+    },
 )

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ddpm_prep._core import families
-from ddpm_prep_server.models.families.family import VAE, Family, clip, sides
+from ddpm_prep_server.models.families.family import VAE, VAE_PREFIXES, Family, clip, sides
 from ddpm_prep_server.models.fit import Condition, Fit
 
 # The up blocks that resize to their skip connection, and so take sides that do not halve evenly.
@@ -74,6 +74,7 @@ STABLE_DIFFUSION = replace(
     },
     parts=VAE | clip(),
     embeddings={"encoder_hidden_states": 0},
+    single_file_prefixes={**VAE_PREFIXES, "text_encoder": ("cond_stage_model.",)},
 )
 SDXL = replace(
     CONDITIONAL_UNET,
@@ -83,5 +84,10 @@ SDXL = replace(
     pipeline_options={"add_watermarker": False},
     parts=VAE | clip() | clip("_2"),
     embeddings={"encoder_hidden_states": 0, "text_embeds": 2},
+    single_file_prefixes={
+        **VAE_PREFIXES,
+        "text_encoder": ("conditioner.embedders.0.",),
+        "text_encoder_2": ("conditioner.embedders.1.",),
+    },
     exact_conditions=("text_embeds", "time_ids"),
 )
