@@ -10,8 +10,8 @@ from ddpm_prep._core.schedules.schedule import Schedule
 from ddpm_prep._files.images import find_images, load_captions, load_images
 from ddpm_prep._recordings.record import record
 from ddpm_prep._recordings.replay import ReplayStream, replay
-from ddpm_prep._streams.cursor import Stats
 from ddpm_prep._streams.loader import LoaderStream
+from ddpm_prep._streams.stats import Stats
 from ddpm_prep._streams.stream import BatchStream
 from ddpm_prep.errors import (
     Busy,

@@ -201,11 +201,11 @@ def test_a_state_of_format_1_opens(client, stream):
     photos = client.upload(np.arange(240, dtype=np.uint8).reshape(5, 3, 4, 4))
     batches = stream(photos, batch_size=4, flip=True)
     batches.load_state_dict(state)
-    assert batches.state_dict().items() >= (state | {"format_version": 2}).items()
+    assert batches.state_dict().items() >= (state | {"format_version": 3}).items()
     assert next(batches).step == 1000
 
 
-def test_a_state_of_format_1_with_a_hosted_source_opens_and_is_saved_as_format_2(host):
+def test_a_state_of_format_1_with_a_hosted_source_opens_and_is_saved_as_format_3(host):
     state = {
         "format_version": 1,
         "step": 3,
@@ -227,7 +227,7 @@ def test_a_state_of_format_1_with_a_hosted_source_opens_and_is_saved_as_format_2
         )
         first.load_state_dict(state)
         saved = json.loads(json.dumps(first.state_dict()))
-        assert saved["format_version"] == 2
+        assert saved["format_version"] == 3
         assert saved["source_fingerprint"] == client.info().models["constant"].full_fingerprint
         second.load_state_dict(saved)
         for batch in next(first), next(second):  # as the release that wrote the state went on
@@ -274,7 +274,7 @@ def test_a_state_of_another_stream_is_refused(host, change, message):
         make(**change).load_state_dict(make().state_dict())
 
 
-@pytest.mark.parametrize("change", [{"format_version": 3}, {"step": -1}, {"step": None}])
+@pytest.mark.parametrize("change", [{"format_version": 4}, {"step": -1}, {"step": None}])
 def test_a_damaged_state_is_refused_and_the_stream_goes_on(stream, change):
     batches = stream(start_step=3)
     with pytest.raises(InvalidInput, match=next(iter(change))):

@@ -25,7 +25,6 @@ from ddpm_prep._core.info import Info
 from ddpm_prep._core.layout import read_outputs
 from ddpm_prep._core.schedules.schedule import Schedule
 from ddpm_prep._streams.cursor import Cursor
-from ddpm_prep._streams.epochs import Epochs
 from ddpm_prep._streams.loader import LoaderStream
 from ddpm_prep._streams.plan import Plan
 from ddpm_prep._streams.prefetch import Prefetcher
@@ -194,8 +193,8 @@ class Client:
         size = MAX_BATCH_SIZE if batch_size is None else batch_size
         share = find_share(rules.integer("batch_size", size, 1, MAX_BATCH_SIZE), rank, world_size)
         reader = ItemReader(self._catalog, arguments, keywords, seed, share.batch_size, share.rank)
-        epochs = Epochs(items, share, reader.count_samples)
-        stream = LoaderStream(Prefetcher(self._connection, prefetch, exact=True), epochs, reader)
+        ahead = Prefetcher(self._connection, prefetch, exact=True)
+        stream = LoaderStream(ahead, items, share, reader)
         self._streams.add(stream)
         return stream
 

@@ -1,4 +1,4 @@
-"""Reads the items of `prepare_each` into the orders of the `prepare` calls that they stand for."""
+"""Turns each item of `prepare_each` into the `prepare` call that it stands for."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields
@@ -21,6 +21,8 @@ _KEYWORDS = {field.name for field in fields(Arguments)} - _OF_THE_STREAM - {"x_t
 
 
 class ItemReader:
+    """Joins the keywords that are `fixed` for a stream with those that `arguments` gives."""
+
     def __init__(
         self,
         catalog: Catalog,
@@ -53,6 +55,7 @@ class ItemReader:
             "timestep_weights": (
                 denoising.choices(weights=weights).fingerprint if is_weighted else None
             ),
+            "timestep_range": _bounds(fixed.get("timestep_range")),
             "source_fingerprint": model.full_fingerprint if model else None,
         }
 
@@ -77,13 +80,19 @@ class ItemReader:
             raise InvalidInput(f"arguments returned {sorted(varying)}; it must give images")
         return given
 
-    def count_samples(self, item: Any) -> int:
-        return len(self.arguments(item)["images"])
-
     def order(self, arguments: Mapping[str, Any], step: int) -> Order:
         step = self._first_step + rules.integer("step", step, 0, _STEPS_A_RANK - 1)
         given = Arguments(**arguments, step=step)
         return read_order(given, self._catalog, StepHistory()).snapshot()
+
+
+def _bounds(timestep_range: Any) -> list[int] | None:
+    """A range as a saved state has it. `read_order` refuses one that is not (start, stop)."""
+    if isinstance(timestep_range, range):
+        return [timestep_range.start, timestep_range.stop]
+    if not isinstance(timestep_range, tuple | list):
+        return None
+    return [rules.integer("a bound of timestep_range", bound) for bound in timestep_range]
 
 
 def _check(origin: str, keywords: Mapping[str, Any]) -> None:

@@ -1,33 +1,26 @@
-"""What both kinds of stream share: the step, the prefetcher, the stats and the saved state."""
+"""What every kind of stream shares: its step, handing over a batch, and saving and loading."""
 
 from __future__ import annotations
 
 import threading
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn, Protocol, TypeVar
 
 from ddpm_prep._batches.batch import Batch
 from ddpm_prep._core import rules
-from ddpm_prep._streams.frameworks import Lightning
+from ddpm_prep._streams import migrations
+from ddpm_prep._streams.ranks import Share
+from ddpm_prep._streams.stats import Stats, Stopwatch
+from ddpm_prep._streams.under_lightning import Lightning
 from ddpm_prep._transport.connection import check_process
 from ddpm_prep.errors import Error, InvalidInput
 
-STATE_FORMAT = 2
 NO_DATALOADER = "iterate it directly in the main process, with no DataLoader"
 
 _Self = TypeVar("_Self", bound="Cursor")
 
-
-@dataclass(frozen=True)
-class Stats:
-    """Totals since the stream was made."""
-
-    batches: int = 0
-    seconds_waiting: float = 0.0  # for the server
-    seconds_in_next: float = 0.0  # that, the trainer's own loader, and the client's work
+Progress = dict[str, Any]  # how far a stream has got: its step, and whatever a subclass adds
 
 
 class ReadAhead(Protocol):
@@ -43,34 +36,45 @@ class ReadAhead(Protocol):
 
 
 class Cursor(ABC):
-    """Fetching starts with the first `next`, and stops when the stream is closed or dropped."""
+    """The base of every stream. Fetching starts with the first `next`.
 
-    _KIND: ClassVar[str]  # the method of Client that makes it
+    A subclass implements `_take`, `_identity` and `_load`. Its `__iter__` calls `_begin_loop`, and
+    it gives out batches through `_next`.
+    """
 
-    def __init__(self, ahead: ReadAhead, step: int) -> None:
-        self._step = step
+    _KIND: ClassVar[str]  # the name of the function that makes this kind of stream
+    _HAS_SERVER: ClassVar[bool] = False
+
+    def __init__(self, ahead: ReadAhead, step: int, share: Share | None = None) -> None:
+        self._step = step  # that of the next batch
         self._ahead = ahead
+        self._share = share
         self._lock = threading.Lock()
         self._closed = False
-        self._lightning: Lightning | None = None
-        self._trained: dict[str, Any] | None = None  # the progress before a batch that it holds
-        self._adopted: object = None  # the state that it left unloaded
-        self.stats = Stats()
+        self._stopwatch = Stopwatch(warns=self._HAS_SERVER)
+        self._loaded_state: object = None  # the last argument of load_state_dict
+        self._lightning: Lightning | None = None  # if its Trainer runs the current loop
+
+        # In two cases the stream has moved past a batch that nobody has trained on. A saved state
+        # must not count that batch, so the progress from before it is kept.
+        # 1. Ctrl-C came just before `next` returned. The following `next` returns the batch.
+        self._undelivered: tuple[Batch | None, Progress] | None = None
+        # 2. Lightning keeps one batch in reserve when a stream has no length.
+        self._before_reserve: Progress | None = None
+
+    @property
+    def stats(self) -> Stats:
+        return self._stopwatch.stats
 
     def state_dict(self) -> dict[str, Any]:
         """How far the trainer has got, whatever was fetched ahead, and what the stream is."""
-        progress = self._trained or self._progress()
-        return {"format_version": STATE_FORMAT, "kind": self._KIND, **progress, **self._identity()}
+        header = {"format_version": migrations.STATE_FORMAT, "kind": self._KIND}
+        return header | self._write_progress(self._trainers_progress()) | self._identity()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved state. One that is refused changes nothing."""
         check_process()
-        version = state.get("format_version") if isinstance(state, Mapping) else None
-        if version not in (1, STATE_FORMAT):
-            raise InvalidInput(
-                f"cannot resume: the state has format_version={rules.brief(version)}, "
-                f"this release reads 1 and {STATE_FORMAT}; pass the result of stream.state_dict()"
-            )
+        migrations.check_format(state)
         if (kind := state.get("kind", "batches")) != self._KIND:
             raise InvalidInput(
                 f"cannot resume: the state is from {rules.brief(kind)}, "
@@ -80,7 +84,8 @@ class Cursor(ABC):
         with self._lock:
             self._load(state)
             self._ahead.clear()
-            self._step, self._trained = step, None
+            self._step, self._loaded_state = step, state
+            self._undelivered = self._before_reserve = None
 
     def close(self) -> None:
         """Cancel the calls in flight. `state_dict` still works afterwards."""
@@ -101,44 +106,88 @@ class Cursor(ABC):
 
     @abstractmethod
     def _take(self) -> Batch | None:
-        """The next batch, with the step moved past it. None at the end."""
+        """The next batch, or None at the end.
+
+        It moves the step past the batch as its very last act, with no call after that. Python
+        raises KeyboardInterrupt only at calls and loops, so Ctrl-C then cannot lose the batch.
+        """
 
     @abstractmethod
     def _identity(self) -> dict[str, Any]:
-        """What a saved state must agree with."""
+        """The settings that a saved state must agree with."""
 
     @abstractmethod
     def _load(self, state: Mapping[str, Any]) -> None:
-        """Refuse the state, or take from it all but the step."""
+        """Raise if the state does not fit. Else take from it everything but the step."""
 
-    def _progress(self) -> dict[str, Any]:
+    def _progress(self) -> Progress:
+        """This runs before every batch, so costly work belongs in `_write_progress`."""
         return {"step": self._step}
+
+    def _write_progress(self, progress: Progress) -> dict[str, Any]:
+        """The keys that `progress` adds to a saved state."""
+        return progress
+
+    def _take_over(self, progress: Progress) -> None:
+        """Go on after another stream with the same seed, which this one replaces."""
+        self._step = progress["step"]
+
+    def _trainers_progress(self) -> Progress:
+        if self._before_reserve:
+            return self._before_reserve
+        return self._undelivered[1] if self._undelivered else self._progress()
 
     def _begin_loop(self) -> None:
         check_process()
-        self._lightning = Lightning.find()
-        state = self._lightning.unloaded_state(self) if self._lightning else None
-        if state is not None and state is not self._adopted:  # It stays there for the whole fit.
+        self._stopwatch.pause()
+        self._lightning = Lightning.find(self)
+        if not self._lightning:
+            return
+        if (state := self._lightning.state_to_load()) is not None:
             self.load_state_dict(state)
-            self._adopted = state
+        earlier = self._lightning.progress_of_replaced_stream(self._identity())
+        if earlier and earlier["step"] > self._step and self._loaded_state is None:
+            self._take_over(earlier)
 
     def _next(self) -> Batch:
-        check_process()
-        with self._lock:
-            began, waited, batch = time.perf_counter(), self._ahead.seconds_waiting, None
-            before = self._progress() if self._lightning and self._lightning.looks_ahead else None
-            try:
-                batch = self._take()
-            finally:
-                self.stats = Stats(
-                    self.stats.batches + (batch is not None),
-                    self.stats.seconds_waiting + self._ahead.seconds_waiting - waited,
-                    self.stats.seconds_in_next + time.perf_counter() - began,
-                )
-            self._trained = None if batch is None else before
-            if batch is None:
-                raise StopIteration
-            return batch
+        taken = None
+        try:
+            check_process()
+            self._catch_up_with_lightning()
+            with self._lock:
+                taken, self._undelivered = self._undelivered, None
+                if taken is None:
+                    if self._share:
+                        self._share.check_is_current()
+                    self._stopwatch.start(self._ahead.seconds_waiting)
+                    before = self._progress()
+                    try:
+                        taken = self._take(), before
+                    finally:
+                        has_batch = taken is not None and taken[0] is not None
+                        self._stopwatch.stop(self._ahead.seconds_waiting, has_batch)
+                if self._lightning:
+                    self._lightning.note_progress(self._progress())
+                    is_reserve = taken[0] is not None and self._lightning.keeps_a_reserve
+                    self._before_reserve = taken[1] if is_reserve else None
+        except BaseException:
+            if taken is not None:
+                self._undelivered = taken
+            raise
+        if taken[0] is None:
+            raise StopIteration
+        return taken[0]
+
+    def _catch_up_with_lightning(self) -> None:
+        """Lightning may read its checkpoint after the loop has begun, so look again."""
+        if self._lightning and self._lightning.is_about_to_train_first_batch:
+            state = self._lightning.state_to_load()
+            if state is not None and state is not self._loaded_state:
+                self._lightning.check_has_no_reserve()
+                self.load_state_dict(state)
+            if self._loaded_state is None and self._step == 0:
+                self._lightning.check_is_not_resuming()
+            self._lightning.note_training(self._identity())
 
     def _check_open(self) -> None:
         if self._closed:

@@ -1,23 +1,36 @@
-"""The stream of `Client.prepare_each`, over the trainer's own loader."""
+"""The stream of `Client.prepare_each`, over the trainer's own loader.
+
+Three things describe it. Its position (epochs/position.py) is how far the trainer has got, and
+is what gets saved. Its reader (epochs/reading.py) is some items further on. `_LastCall` decides
+what the next call of `next` or `iter` does.
+"""
 
 from __future__ import annotations
 
-import copy
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from enum import Enum, auto
+from itertools import repeat
 from typing import Any, Protocol
 
 from ddpm_prep._batches.batch import Batch
 from ddpm_prep._batches.order import Order
-from ddpm_prep._streams import frameworks
-from ddpm_prep._streams.cursor import Cursor
-from ddpm_prep._streams.epochs import Epochs, Place
+from ddpm_prep._streams import migrations, ranks, under_accelerate
+from ddpm_prep._streams.cursor import Cursor, Progress
+from ddpm_prep._streams.epochs import choosing
+from ddpm_prep._streams.epochs.base import Epochs
+from ddpm_prep._streams.epochs.by_own_state import EpochsByOwnState
+from ddpm_prep._streams.epochs.position import EpochStage, LoaderPosition, ResumesBy
+from ddpm_prep._streams.epochs.reading import SERVER_ERRORS, EpochReader, IteratorState
 from ddpm_prep._streams.prefetch import Prefetcher
+from ddpm_prep._streams.ranks import Share
 from ddpm_prep.errors import InvalidInput
 
 
 class Reader(Protocol):
-    """Turns items into orders."""
+    """Turns an item into the keywords of `prepare`, and those into a request."""
 
     identity: dict[str, Any]
 
@@ -26,16 +39,17 @@ class Reader(Protocol):
     def order(self, arguments: Mapping[str, Any], step: int) -> Order: ...
 
 
-@dataclass
-class _Pulled:
-    """An item that the trainer has yet to consume, or the error in its place."""
+class _LastCall(Enum):
+    """How the last call of `next` ended."""
 
-    item: Any = None
-    arguments: Mapping[str, Any] | None = None
-    order: Order | None = None
-    loader_state: Any = None
-    error: Exception | None = None
-    is_reported: bool = False
+    # There was none yet, or the server failed. `next` and a new loop both try the same item.
+    GAVE_NOTHING = auto()
+    # A new loop now means that the trainer left the last one, so it starts a new epoch.
+    GAVE_BATCH = auto()
+    # The same. `next` goes past the failed item, but a state saved now would try it again.
+    GAVE_ITEMS_ERROR = auto()
+    # Every thread in the loop now gets StopIteration, until a new loop begins.
+    ENDED_EPOCH = auto()
 
 
 class LoaderStream(Cursor):
@@ -46,161 +60,247 @@ class LoaderStream(Cursor):
     """
 
     _KIND = "prepare_each"
+    _HAS_SERVER = True
     _ahead: Prefetcher
 
-    def __init__(self, ahead: Prefetcher, epochs: Epochs, reader: Reader) -> None:
-        super().__init__(ahead, 0)
-        self._epochs, self._reader = epochs, reader
-        self._go_to(epochs.start_of(0))
-
-    def _go_to(self, place: Place) -> None:
-        """Drop all that was pulled ahead. The next batch opens the loader at `place`."""
-        self._ahead.clear()
-        self._place = place
-        self._iterator: Iterator[Any] | None = None
-        self._pulled: dict[int, _Pulled] = {}  # by step
-        self._is_exhausted = False
-        self._loop_goes_on = True  # whether a new loop continues this epoch
+    def __init__(self, ahead: Prefetcher, loader: Any, share: Share, requests: Reader) -> None:
+        super().__init__(ahead, 0, share)
+        self._loader, self._requests = loader, requests
+        self._epochs = choosing.epochs_for(loader, share)
+        self._position = self._epochs.before_epoch(0)
+        self._reader = EpochReader(self._epochs, self._position)
+        self._last_call = _LastCall.GAVE_NOTHING
+        self._has_read = False
+        self._loop: Callable[[], _Loop | None] = lambda: None  # a weak reference to the last one
+        self._unanswered: list[None] = []  # not empty if Ctrl-C ended the last call of `next`
 
     @property
     def epoch(self) -> int:
         """The epoch in progress, or else the next, counted from 0."""
-        return self._place.epoch
+        position: LoaderPosition = self._trainers_progress()["position"]
+        return position.epoch
 
     @property
     def sampler(self) -> Any:
         """The loader's. Trainers look here, and in `batch_sampler`, to call `set_epoch`."""
-        return self._epochs.loader.sampler
+        return self._loader.sampler
 
     @property
     def batch_sampler(self) -> Any:
-        return self._epochs.loader.batch_sampler
+        return self._loader.batch_sampler
 
     def __iter__(self) -> Iterator[Batch]:
         self._begin_loop()
         with self._lock:
-            if self._epochs.restarts and not self._loop_goes_on:
-                self._end_epoch()
-        return _Loop(self._next)
+            loop = self._loop()
+            if loop is None or not loop.is_running_in_another_thread:
+                if not self._unanswered:
+                    self._leave_last_loop()
+                loop = _Loop(self._next, self._unanswered)
+                self._loop = weakref.ref(loop)
+        # `map` notes each call in `_unanswered` before any Python code runs, so that even the
+        # earliest Ctrl-C is not mistaken for `break`. Unlike a generator, it survives an error.
+        return map(loop.answer, map(self._unanswered.append, repeat(None)))
 
     def __len__(self) -> int:
         """The items of a whole epoch."""
-        return len(self._epochs.loader)
+        return len(self._loader)
 
     def close(self) -> None:
-        """Cancel the calls in flight, and drop the loader's iterator, which ends its workers."""
+        """Cancel the calls in flight, and end the workers that the stream has started."""
         super().close()
-        self._iterator = None
+        self._reader.close()
+        if self._epochs.RESUMES_BY is ResumesBy.INDICES:
+            self._epochs.stop_workers(None)
+
+    def _leave_last_loop(self) -> None:
+        was_left_early = self._last_call in (_LastCall.GAVE_BATCH, _LastCall.GAVE_ITEMS_ERROR)
+        if self._last_call is _LastCall.ENDED_EPOCH:
+            self._last_call = _LastCall.GAVE_NOTHING
+        elif self._can_restart and (was_left_early or self._has_reported_dead_loader):
+            self._move(
+                self._step, self._start_of_next_epoch(self._position), _LastCall.GAVE_NOTHING
+            )
 
     def _take(self) -> Batch | None:
         self._check_open()
-        self._loop_goes_on = True
-        if self._step in self._pulled and self._pulled[self._step].is_reported:
-            self._consume()
-        if self._iterator is None and not self._place.ending:
-            self._go_to(self._place)
-            self._iterator, self._place = self._epochs.open(self._place)
-        batch = None if self._place.ending else self._fetch()
-        if batch is None:
-            self._end_epoch()
+        if self._last_call is _LastCall.ENDED_EPOCH:
             return None
-        batch.step, batch.item = self._step, self._pulled[self._step].item
-        self._consume()
-        self._loop_goes_on = False
-        frameworks.tell_accelerate_of_item(self._epochs.loader, self._place.ending)
-        if self._lightning and self._lightning.wants_its_last_batch and self._epochs.restarts:
-            self._end_epoch()
+        if self._last_call is _LastCall.GAVE_ITEMS_ERROR:
+            self._move(self._step + 1, self._position_after_item(), _LastCall.GAVE_NOTHING)
+        self._last_call = _LastCall.GAVE_NOTHING
+
+        batch = None if self._position.stage is EpochStage.AFTER_LAST_ITEM else self._fetch()
+        if batch is None:
+            self._reader.check_is_alive()
+            self._move(self._step, self._start_of_next_epoch(self._position), _LastCall.ENDED_EPOCH)
+            return None
+
+        batch.step, batch.item = self._step, self._reader.pending[self._step].item
+        position, outcome = self._position_after_item(), _LastCall.GAVE_BATCH
+        under_accelerate.note_item(self._loader, position.stage is EpochStage.AFTER_LAST_ITEM)
+        if self._lightning and self._lightning.is_asking_for_its_last_batch and self._can_restart:
+            position, outcome = self._start_of_next_epoch(position), _LastCall.GAVE_NOTHING
+        self._move(self._step + 1, position, outcome)
         return batch
 
+    def _move(self, step: int, position: LoaderPosition, outcome: _LastCall) -> None:
+        """Change everything at once. The last lines have no call, so Ctrl-C cannot split them."""
+        reader = self._reader
+        if position.stage is EpochStage.BEFORE_EPOCH:
+            reader = EpochReader(self._epochs, position)
+            self._reader.close()
+            self._ahead.clear()
+        elif step > self._step:
+            del reader.pending[self._step]
+        self._step, self._position, self._reader, self._last_call = step, position, reader, outcome
+
+    def _position_after_item(self) -> LoaderPosition:
+        reader = self._reader
+        if reader.state is IteratorState.EXHAUSTED and len(reader.pending) == 1:
+            position = self._epochs.before_epoch(self._position.epoch)
+            return replace(position, stage=EpochStage.AFTER_LAST_ITEM)
+        return reader.pending[self._step].position_after
+
+    def _start_of_next_epoch(self, position: LoaderPosition) -> LoaderPosition:
+        under_accelerate.note_end_of_epoch(self._loader)
+        if position.stage is EpochStage.AFTER_LAST_ITEM:
+            return replace(position, epoch=position.epoch + 1, stage=EpochStage.BEFORE_EPOCH)
+        return self._epochs.before_epoch(position.epoch + 1)
+
     def _fetch(self) -> Batch | None:
-        """This step's batch or its item's error. None if the loader has ended."""
+        """This step's batch, or None if the loader has ended. Raises the item's own error."""
+        pending = self._reader.pending
         try:
             batch = self._ahead.take(self._step, self._order_of)
         except InvalidInput as error:
+            if self._step not in pending:  # The loader could not resume.
+                raise
             self._ahead.forget(self._step)
-            batch, self._pulled[self._step].error = None, error
-        pulled = self._pulled.get(self._step)
-        if pulled and pulled.error:
-            pulled.is_reported, self._loop_goes_on = True, False
-            raise pulled.error
+            batch, pending[self._step].error = None, error
+        except KeyboardInterrupt:
+            self._reader.note_interrupt()
+            raise
+        if self._step in pending and (failure := pending[self._step].error):
+            self._last_call = _LastCall.GAVE_ITEMS_ERROR
+            raise failure
         return batch
 
     def _order_of(self, step: int) -> Order | None:
-        """None past the end, and for an item that failed. Nothing is pulled beyond that one."""
-        if step not in self._pulled and not self._is_exhausted:
-            self._pull(step)
-        pulled = self._pulled.get(step)
-        if pulled is None or pulled.error:
+        """The prefetcher calls this for each coming step, until it returns None.
+
+        It does so past the end of the epoch, and for an item that failed.
+        """
+        if step not in self._reader.pending:
+            self._check_open()
+            self._has_read = True
+            self._reader.read(step)
+        pending = self._reader.pending.get(step)
+        if pending is None or pending.error:
             return None
         try:
-            if pulled.arguments is None:
-                pulled.arguments = self._reader.arguments(pulled.item)
-        except Exception as error:
-            # Raised as it is, a StopIteration would pass for the end of the epoch.
-            stopped = isinstance(error, StopIteration)
-            pulled.error = InvalidInput("arguments raised StopIteration") if stopped else error
+            if pending.arguments is None:
+                pending.arguments = self._requests.arguments(pending.item)
+        except SERVER_ERRORS:
+            raise
+        except StopIteration:  # Raised as it is, it would pass for the end of the epoch.
+            pending.error = InvalidInput("arguments raised StopIteration")
             return None
-        try:  # This may ask the server, whose absence is no fault of the item's.
-            pulled.order = pulled.order or self._reader.order(pulled.arguments, step)
+        except Exception as error:
+            pending.error = error
+            return None
+        try:
+            pending.order = pending.order or self._requests.order(pending.arguments, step)
         except InvalidInput as error:
-            pulled.error = error
-        return pulled.order
+            pending.error = error
+        return pending.order
 
-    def _pull(self, step: int) -> None:
-        iterator, pulled = self._iterator, _Pulled()
-        self._check_open()
-        assert iterator is not None
-        if self._epochs.restarts:
-            self._iterator = None  # Ctrl-C can cost it an item or end it, so it is then reopened.
-        try:
-            pulled.item = next(iterator)
-        except StopIteration:
-            self._is_exhausted = True
-        except Exception as error:
-            pulled.error = error
-        if not self._is_exhausted:
-            pulled.loader_state = self._epochs.own_state()
-            self._pulled[step] = pulled
-        self._iterator = iterator
+    @property
+    def _can_restart(self) -> bool:
+        """An iterator, such as a generator, has only one epoch. A new loop continues it."""
+        return not isinstance(self._loader, Iterator)
 
-    def _consume(self) -> None:
-        pulled = self._pulled.pop(self._step)
-        self._step += 1
-        if self._is_exhausted and not self._pulled:
-            self._place = replace(self._epochs.start_of(self.epoch), ending=True)
-        else:
-            samples = pulled.order.layout.shape[0] if pulled.order else 0
-            self._place = self._epochs.after(self._place, samples, pulled.loader_state)
+    @property
+    def _has_reported_dead_loader(self) -> bool:
+        return self._reader.state is IteratorState.DEAD and not self._reader.pending
 
-    def _end_epoch(self) -> None:
-        frameworks.tell_accelerate_of_end(self._epochs.loader)
-        place = self._place if self._place.ending else self._epochs.start_of(self.epoch)
-        self._go_to(replace(place, epoch=self.epoch + 1, ending=False))
+    def _progress(self) -> Progress:
+        return {"step": self._step, "position": self._position}
 
-    def _progress(self) -> dict[str, Any]:
-        return super()._progress() | copy.deepcopy(vars(self._place))
+    def _write_progress(self, progress: Progress) -> dict[str, Any]:
+        return {"step": progress["step"], **progress["position"].write()}
+
+    def _take_over(self, progress: Progress) -> None:
+        earlier = progress["position"]
+        epoch = earlier.epoch + (earlier.stage is not EpochStage.BEFORE_EPOCH)
+        self._move(progress["step"], self._epochs.before_epoch(epoch), _LastCall.GAVE_NOTHING)
 
     def _identity(self) -> dict[str, Any]:
-        return self._reader.identity | {"loader_is_stateful": self._epochs.is_stateful}
+        return self._requests.identity | {"loader_is_stateful": choosing.is_stateful(self._loader)}
 
     def _load(self, state: Mapping[str, Any]) -> None:
+        """The loader is not read yet. The next batch opens it at the saved position."""
+        state = migrations.upgrade_prepare_each(state)
         self._check_identity(state)
-        place = Place.read(state)
-        self._epochs.load(place)
-        self._go_to(place)
+        saved = LoaderPosition.read(state)
+        self._check_can_reach(saved)
+        epochs: Epochs = self._epochs
+        if saved.resumes_by is ResumesBy.OWN_STATE and epochs.RESUMES_BY is ResumesBy.INDICES:
+            epochs = EpochsByOwnState(self._loader, epochs.share)  # format 2, for one epoch
+        if saved.stage is not EpochStage.IN_EPOCH:
+            self._epochs.restore(saved)
+        self._reader.close()
+        self._position, self._reader = saved, EpochReader(epochs, saved)
+        self._last_call = _LastCall.GAVE_NOTHING
+        self._unanswered.clear()
+
+    def _check_can_reach(self, saved: LoaderPosition) -> None:
+        here = self._epochs.here(saved.epoch)
+        if saved.rank != here.rank and saved.is_split_like(here):
+            # Noise depends on the step. A rank that had got further than the state would repeat it.
+            if saved.length != here.length:
+                raise InvalidInput(
+                    f"cannot resume: the state is from rank {saved.rank}, whose loader has "
+                    f"{saved.length} items, but rank {here.rank}'s has {here.length}, so their "
+                    "steps differ; save and load a state on each rank"
+                )
+            is_new_format = saved.resumes_by in (ResumesBy.INDICES, ResumesBy.CHECKSUMS)
+            if is_new_format and here.length is None and not ranks.can_vote(self._epochs.share):
+                raise InvalidInput(
+                    f"cannot resume: the state is from rank {saved.rank}, and neither a length nor "
+                    f"a process group shows that rank {here.rank} was at the same step; save and "
+                    "load a state on each rank"
+                )
+        if self._has_read and not (self._can_restart or choosing.is_stateful(self._loader)):
+            raise InvalidInput(
+                "cannot resume: items is an iterator that has been advanced; "
+                "load the state into a stream over a new one"
+            )
 
 
-class _Loop(Iterator[Batch]):
-    """One epoch. Unlike a generator, it outlives an error."""
+class _Loop:
+    """One `for` loop over a stream. Once it has ended, it stays so."""
 
-    def __init__(self, take: Callable[[], Batch]) -> None:
-        self._take, self._has_ended = take, False
+    def __init__(self, take: Callable[[], Batch], unanswered: list[None]) -> None:
+        self._take, self._unanswered = take, unanswered
+        self._thread = threading.get_ident()
+        self._has_ended = False
 
-    def __next__(self) -> Batch:
-        if self._has_ended:
-            raise StopIteration
+    @property
+    def is_running_in_another_thread(self) -> bool:
+        return not self._has_ended and self._thread != threading.get_ident()
+
+    def answer(self, _: None) -> Batch:
         try:
-            return self._take()
+            if self._has_ended:
+                raise StopIteration
+            batch = self._take()
         except StopIteration:
             self._has_ended = True
+            del self._unanswered[:]
             raise
+        except Exception:
+            del self._unanswered[:]
+            raise
+        del self._unanswered[:]  # Unlike clear(), this is no call, so Ctrl-C cannot follow it.
+        return batch

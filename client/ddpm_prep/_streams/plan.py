@@ -1,4 +1,4 @@
-"""The steps of a stream over an image set."""
+"""The settings of a stream over an image set, and the request that they give for each step."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -45,7 +45,7 @@ class Plan:
         )
 
     def identity(self) -> dict[str, Any]:
-        """What a saved state must agree with."""
+        """The settings that a saved state must agree with."""
         model = self.denoising.model
         return {
             "seed": self.seed,
@@ -60,25 +60,15 @@ class Plan:
             "source_fingerprint": model.full_fingerprint if model else None,
         }
 
-    def migrate(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        """A state of format 1 in today's. It knows its source by the denoiser's weights alone."""
-        model, saved = self.denoising.model, {"timestep_weights": None, **state}
-        if model and saved.get("source_fingerprint") == model.fingerprint:
-            saved["source_fingerprint"] = model.full_fingerprint
-        return saved
-
     def remedy(self, state: Mapping[str, Any]) -> str:
-        """A way on from a state that differs, if there is one."""
-        step, before, now = (
-            state["step"],
-            state.get("global_batch_size"),
-            self.share.global_batch_size,
-        )
+        """Advice to add to the error, if the state is refused for its global batch size."""
+        before, now = state.get("global_batch_size"), self.share.global_batch_size
         if not isinstance(before, int) or before == now:
             return ""
+        samples_used = state["step"] * before
         return (
             f". To go on with the new batch size and repeat no noise, load no state, and pass "
-            f"start_step={-(-step * before // now)}"
+            f"start_step={(samples_used + now - 1) // now}"
         )
 
     @cached_property

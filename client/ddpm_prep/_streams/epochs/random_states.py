@@ -1,7 +1,10 @@
-"""Records what decides a loader's next shuffle, so that a resumed epoch gets the same order.
+"""Saves and restores whatever decides a loader's next shuffle, as far as that can be seen.
 
 That is the global generators of Python, NumPy and torch, any generator that the loader, its
-samplers or its dataset hold, and the epoch that they were told. A record is JSON-safe.
+samplers or its dataset hold, and the epoch that `set_epoch` gave them. The saved form is JSON-safe.
+
+Restoring these usually brings back the same shuffle, but not always: a sampler may reshuffle a
+list of its own, for example. So a resume never relies on them alone.
 """
 
 import json
@@ -13,44 +16,46 @@ from typing import Any
 
 import numpy as np
 
-from ddpm_prep._streams.frameworks import behind_accelerate
+from ddpm_prep._streams.epochs import workers
 
 _PARTS = ("base_dataloader", "batch_sampler", "sampler", "dataset")
 
 
-def record(loader: Any) -> dict[str, Any]:
+def record(loader: Any, iterated: Any) -> dict[str, Any]:
+    """`iterated` is the object that would keep persistent workers: `loader`, or a copy of it."""
     generators = _global_generators() | _own_generators(loader)
     epochs = {
         path: getattr(part, "epoch", getattr(part, "iteration", None))  # torch's, or Accelerate's
-        for path, part in _parts(loader)
+        for path, part in parts_of(loader)
         if hasattr(part, "set_epoch")
     }
     return {
         "generators": {name: _state_of(generator) for name, generator in generators.items()},
         "epochs": {path: epoch for path, epoch in epochs.items() if isinstance(epoch, int)},
-        "has_workers": _has_workers(loader),
+        "has_workers": workers.are_kept(iterated),
     }
 
 
 def restore(loader: Any, saved: Mapping[str, Any]) -> None:
-    """Put back what belongs to the loader. The global generators are the trainer's."""
-    for path, part in _parts(loader):
+    """Restore what belongs to the loader, but not the global generators: the trainer uses them."""
+    for path, part in parts_of(loader):
         if path in saved["epochs"] and hasattr(part, "set_epoch"):
             part.set_epoch(saved["epochs"][path])
     _set_states(_own_generators(loader), saved["generators"])
 
 
 @contextmanager
-def replaying(loader: Any, saved: Mapping[str, Any]) -> Iterator[None]:
-    """In the block the loader shuffles as it did. The global generators end as they began."""
+def replaying(loader: Any, iterated: Any, saved: Mapping[str, Any]) -> Iterator[None]:
+    """Restore everything for the length of the block. Then put the global generators back."""
     generators = _global_generators()
     present = {name: _state_of(generator) for name, generator in generators.items()}
     try:
-        # A DataLoader that has to start its workers draws their seed before the shuffle's.
-        if saved["has_workers"] and not _has_workers(loader):
-            iter(behind_accelerate(loader))
-        elif _has_workers(loader) and not saved["has_workers"]:
-            behind_accelerate(loader)._iterator = None
+        # A DataLoader draws a seed when it starts workers, which changes the shuffle after it. So
+        # its persistent workers must be running, or not, as they were when the state was saved.
+        if not saved["has_workers"]:
+            workers.stop(iterated)
+        elif not workers.are_kept(iterated):
+            workers.start(iterated)
         restore(loader, saved)
         _set_states(generators, saved["generators"])
         yield
@@ -58,18 +63,17 @@ def replaying(loader: Any, saved: Mapping[str, Any]) -> Iterator[None]:
         _set_states(generators, present)
 
 
-def _has_workers(loader: Any) -> bool:
-    """Whether persistent workers are left from an earlier epoch. torch has no public way to ask."""
-    persists = getattr(loader, "persistent_workers", False)
-    return bool(persists) and getattr(loader, "_iterator", None) is not None
+def has_state(loader: Any) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
 
 
-def _parts(part: Any, path: str = "loader") -> Iterator[tuple[str, Any]]:
+def parts_of(part: Any, path: str = "loader") -> Iterator[tuple[str, Any]]:
+    """A loader, and the samplers and datasets inside it, each with a name like `loader.sampler`."""
     yield path, part
     for name in _PARTS:
         inner = getattr(part, "__dict__", {}).get(name)
         if inner is not None and name not in path.split(".")[:-1]:  # Parts may refer to each other.
-            yield from _parts(inner, f"{path}.{name}")
+            yield from parts_of(inner, f"{path}.{name}")
 
 
 def _global_generators() -> dict[str, Any]:
@@ -83,7 +87,7 @@ def _own_generators(loader: Any) -> dict[str, Any]:
     kinds = random.Random, np.random.RandomState, np.random.Generator, torch and torch.Generator
     return {
         f"{path}.{name}": value
-        for path, part in _parts(loader)
+        for path, part in parts_of(loader)
         for name, value in getattr(part, "__dict__", {}).items()
         if type(value) in kinds and value not in _global_generators().values()
     }
