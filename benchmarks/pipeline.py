@@ -62,7 +62,7 @@ CASES = {
 def save(case, training):
     pipeline = case.make_pipeline()
     pipeline.save_pretrained(training.folder)
-    pipeline_trainers.save_cache(pipeline, training.folder, training.pixels)
+    pipeline_trainers.save_cache(pipeline.to(training.device), training.folder, training.pixels)
     print(f"\nThe UNet has {pipeline.unet.num_parameters() / 1e6:.4g} million parameters.")
 
 

@@ -154,7 +154,9 @@ def save_checkpoint(accelerator: Accelerator, out: Path, step: int) -> None:
 
 def check_checkpoint(args: argparse.Namespace, folder: Path) -> None:
     """Refuse to resume a run that trained other weights."""
-    with safe_open(folder / "model.safetensors", "pt") as saved:
+    if not (weights := folder / "model.safetensors").exists():  # FSDP and DeepSpeed save others.
+        return
+    with safe_open(weights, "pt") as saved:
         names = saved.keys()
         ranks = {saved.get_slice(name).get_shape()[0] for name in names if "lora_A" in name}
     if (rank := max(ranks, default=None)) != args.lora:
@@ -169,7 +171,7 @@ def save_result(args: argparse.Namespace, info: ddpm_prep.ModelInfo, denoiser: A
     denoiser.save_pretrained(folder)
     path = repr(str(folder))
     if not args.lora:
-        load = f"pipeline.{name} = diffusers.AutoModel.from_pretrained({path})"
+        load = f"pipeline.{name} = diffusers.AutoModel.from_pretrained({path}, torch_dtype=dtype)"
     elif info.family == "dit":  # Its pipeline has no load_lora_weights.
         load = f"import peft; peft.PeftModel.from_pretrained(pipeline.{name}, {path})"
     else:
@@ -185,14 +187,15 @@ def save_result(args: argparse.Namespace, info: ddpm_prep.ModelInfo, denoiser: A
 
     prompt = captions_of(args, ddpm_prep.find_images(args.photos))[0]
     ask = f"{prompt!r}, height={args.size}, width={args.size}"
-    print(
-        f"wrote {folder}. To draw with it:",
-        "import diffusers",
-        f"pipeline = diffusers.DiffusionPipeline.from_pretrained({args.model!r})",
+    lines = [
+        "import diffusers, torch",
+        f"model, dtype = {args.model!r}, {DTYPES[args.mixed_precision]}",
+        "pipeline = diffusers.DiffusionPipeline.from_pretrained(model, torch_dtype=dtype)",
         load,
+        *(["pipeline.enable_model_cpu_offload()"] if denoiser.device.type == "cuda" else []),
         f"picture = pipeline({ask if info.takes_prompts else [int(prompt)]}).images[0]",
-        sep="\n    ",
-    )
+    ]
+    print(f"wrote {folder}. To draw with it:", *lines, sep="\n    ")
 
 
 def train(args: argparse.Namespace, client: ddpm_prep.Client, accelerator: Accelerator) -> None:
@@ -203,6 +206,8 @@ def train(args: argparse.Namespace, client: ddpm_prep.Client, accelerator: Accel
         sys.exit(f"error: the server hosts no whole pipeline named {args.source!r}; see --source")
     frozen_work.check_same_model(args, info, partial(load_part, args.model, denoiser_name(info)))
     stream = open_batches(args, client, accelerator.device)
+    if saved:  # Before the weights: a checkpoint of another model is then refused by name.
+        stream.load_state_dict(torch.load(saved[-1] / "custom_checkpoint_0.pkl"))
     if frozen_work.recording_folder(args):
         client.close()  # A server of our own ends here, and leaves the device to the trainer.
 
@@ -283,7 +288,7 @@ def main(argv: list[str] | None = None) -> None:
         with frozen_work.connect(args, accelerator.device) as client:
             train(args, client, accelerator)
     except ddpm_prep.Error as error:
-        advice = f"; use another --out than {args.out} to start afresh"
+        advice = f"; that state is from the checkpoint in {args.out}, so use another --out"
         sys.exit(f"error: {error}{advice if 'cannot resume' in str(error) else ''}")
     accelerator.end_training()
 

@@ -1,5 +1,7 @@
 import re
 import shutil
+import sys
+import textwrap
 from itertools import islice
 
 import diffusers
@@ -31,10 +33,13 @@ def folders(tmp_path_factory):
 
 
 @pytest.fixture
-def arguments(folders, pipeline_folders, cpu_studio, tmp_path):
+def arguments(folders, pipeline_folders, cpu_studio, tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "1")
+
     def make(family, *more, out="out", served=True):
         words = [*folders, "--model", pipeline_folders[family], "--out", tmp_path / out]
         words += ["--size", 16, "--steps", 1, "--lr", 1e-3, "--source", family]
+        words += ["--mixed-precision=no"]
         words += ["--source-prompt=3", "--prompt=7"] if family == "dit" else ["--source-prompt=a"]
         words += ["--address", cpu_studio.address] if served else []
         return [str(word) for word in (*words, *more)]
@@ -185,6 +190,12 @@ def test_a_checkpoint_of_other_weights_is_named(arguments, first, second, run):
         text_to_image.main(arguments("sd", *second))
 
 
+def test_a_checkpoint_of_another_model_is_named(arguments):
+    text_to_image.main(arguments("sd"))
+    with pytest.raises(SystemExit, match=r"source_fingerprint.*the checkpoint in .*out, so use"):
+        text_to_image.main(arguments("sdxl"))
+
+
 @pytest.mark.parametrize(
     ("family", "part", "more"), [("dit", "transformer", []), ("sd3", "lora", ["--lora", 2])]
 )
@@ -267,6 +278,25 @@ def test_by_default_it_records_in_blocks_and_ends_its_server_before_it_loads_the
     text_to_image.main(arguments("sd", "--steps", 3, "--model-options=look_ahead=4", served=False))
     assert len(replay(tmp_path / "out/recording")) == 3
     assert distance(*(weights_in(tmp_path / out / "unet") for out in ("served", "out"))) < 1e-5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "more"),
+    [
+        ("sd", ["--mixed-precision=fp16"]),
+        ("sdxl", ["--mixed-precision=bf16", "--lora=2"]),
+        ("flux", ["--mixed-precision=bf16", "--lora=2", "--float8"]),
+    ],
+)
+def test_on_one_gpu_it_records_trains_and_draws(arguments, family, more):
+    words = arguments(family, "--steps", 3, *more, served=False)
+    result = run([sys.executable, "examples/text_to_image.py", *words], {"ACCELERATE_USE_CPU": "0"})
+    assert result.returncode == 0, result.stderr
+    assert "cpu_offload" in result.stdout
+    names = {}
+    exec(textwrap.dedent(result.stdout.split("with it:\n")[1]), names)
+    assert names["picture"].size == (16, 16)
 
 
 @pytest.mark.slow
