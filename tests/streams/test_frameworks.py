@@ -1,5 +1,6 @@
 """Both kinds of stream under Lightning, Accelerate and torchrun."""
 
+import itertools
 import json
 
 import lightning
@@ -8,9 +9,11 @@ import torch
 from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.state import AcceleratorState, GradientState
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loops import _FitLoop
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from ddpm_prep import Error
 from tests.support.harness import ROOT, pixels, run, torchrun
 from tests.support.loaders import SETTINGS, Numbered, ids, images_of, trace
 
@@ -122,6 +125,77 @@ def test_two_streams_in_one_fit_each_resume_from_their_own_state(client, tmp_pat
     assert trace(resumed.model.seen) == trace(whole.model.seen)[8:]
 
 
+class Scheduled(Module):
+    """Asking for the number of steps makes Lightning begin its loop before it resumes."""
+
+    def configure_optimizers(self):
+        optimizer, steps = super().configure_optimizers(), self.trainer.estimated_stepping_batches
+        return [optimizer], [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)]
+
+
+class RestoresLate(lightning.pytorch.strategies.SingleDeviceStrategy):
+    restore_checkpoint_after_setup = True  # as DeepSpeed's strategy does
+
+
+@pytest.mark.parametrize("name", ["finite", "loader", "unsized"])
+@pytest.mark.parametrize("reload", [0, 1])
+def test_a_checkpoint_resumes_under_a_schedule_that_counts_the_steps(
+    client, tmp_path, name, reload
+):
+    make, limits = STREAMS[name]
+    limits = limits | {"module": Scheduled, "reload_dataloaders_every_n_epochs": reload}
+    savers = [
+        ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=3),
+        ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1),
+    ]
+    expected = trace(fit(make(client), callbacks=savers, **limits).model.seen)
+    assert len(expected) == 8
+    for file, step in (
+        {"step=3": 3, "step=6": 6} | ({} if name == "finite" else {"epoch=0": 4})
+    ).items():
+        resumed = fit(make(client), tmp_path / f"{file}.ckpt", **limits)
+        assert trace(resumed.model.seen) == expected[step:], file
+
+    limits |= {"strategy": RestoresLate("cpu")}
+    if name == "unsized":
+        with pytest.raises(Error, match="before it read the checkpoint"):
+            fit(make(client), tmp_path / "step=3.ckpt", **limits)
+    else:
+        assert (
+            trace(fit(make(client), tmp_path / "step=3.ckpt", **limits).model.seen) == expected[3:]
+        )
+
+
+@pytest.mark.parametrize("change", ["attribute gone", "state kept elsewhere"])
+def test_a_lightning_that_hides_its_state_gives_an_error_and_not_a_restart(
+    client, tmp_path, monkeypatch, change
+):
+    fit(loaded(client), max_epochs=1).save_checkpoint(tmp_path / "last.ckpt")
+
+    def on_load_checkpoint(loop, _):
+        if change == "attribute gone":
+            del loop._combined_loader_states_to_load
+
+    monkeypatch.setattr(_FitLoop, "on_load_checkpoint", on_load_checkpoint)
+    monkeypatch.setattr(_FitLoop, "_load_combined_loader_states", lambda _: None)
+    with pytest.raises(Error, match=r"this version of Lightning|no state for this stream"):
+        fit(loaded(client), tmp_path / "last.ckpt", max_epochs=2)
+
+
+@pytest.mark.parametrize("make", [loaded, drawn])
+def test_a_new_stream_for_each_epoch_goes_on_from_the_last(client, tmp_path, make):
+    class Reloading(Module):
+        def train_dataloader(self):
+            return make(client)
+
+    limits = {"max_epochs": 3, "limit_train_batches": 4, "reload_dataloaders_every_n_epochs": 1}
+    saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+    whole = trace(fit(None, callbacks=[saver], module=Reloading, **limits).model.seen)
+    assert [step for step, _ in whole] == list(range(12))
+    resumed = fit(None, tmp_path / "epoch=0.ckpt", module=Reloading, **limits)
+    assert trace(resumed.model.seen) == whole[4:]
+
+
 def test_lightning_reshuffles_a_distributed_sampler_each_epoch(client):
     order = ids(fit(loaded(client, **by_epoch()), max_epochs=2).model.seen)
     assert order[:7] != order[7:]
@@ -136,10 +210,9 @@ def accelerated(client):
             gradient_accumulation_steps=4,
             dataloader_config=DataLoaderConfiguration(**configuration),
         )
-        # Accelerate's own state does not record a shuffle.
-        shuffle = "use_stateful_dataloader" not in configuration
-        loader = accelerator.prepare(DataLoader(Numbered(19), 2, shuffle=shuffle))
+        loader = accelerator.prepare(DataLoader(Numbered(19), 2, shuffle=True))
         stream = client.prepare_each(loader, arguments=images_of, **SETTINGS)
+        assert accelerator.prepare(stream) is stream
         accelerator.register_for_checkpointing(stream)
         return accelerator, stream
 
@@ -215,3 +288,50 @@ accelerator.end_training()
     for epoch in slice(0, 8), slice(8, 16), slice(16, None):
         assert sorted(left[epoch] + right[epoch]) == list(range(16))
     assert len(set(its + other)) == 48
+
+
+@pytest.mark.slow
+def test_ranks_that_cannot_all_resume_exactly_stay_in_step(server, tmp_path):
+    """Only rank 0 can tell that its order has changed, and its state is the only one."""
+    code = """
+import json, random, sys
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+import ddpm_prep
+from tests.support.loaders import SETTINGS, Numbered, ids, images_of, train
+
+client, found = ddpm_prep.Client(sys.argv[1]), {}
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+
+class Wrapped:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        return iter(self.loader)
+
+def make(kind, seed):
+    loader = DataLoader(Numbered(16), 2, sampler=random.Random(seed).sample(range(16), 16)[rank::2])
+    loader = Wrapped(loader) if kind == "iterable" else loader
+    return client.prepare_each(loader, arguments=images_of, **SETTINGS)
+
+for kind in "sampler", "iterable":
+    for seed in 0, 1:
+        first, second = make(kind, 0), make(kind, seed)
+        before, states = ids(train(first, stop=1)), [first.state_dict()]
+        dist.broadcast_object_list(states)
+        second.load_state_dict(states[0])
+        found[f"{kind} {seed}"] = before, ids(second)
+with open(f"{sys.argv[2]}/{rank}.json", "w") as file:
+    json.dump(found, file)
+dist.destroy_process_group()
+"""
+    (tmp_path / "train.py").write_text(f"import sys; sys.path.append({str(ROOT)!r})" + code)
+    result = run([*torchrun(), tmp_path / "train.py", server.address, tmp_path])
+    assert result.returncode == 0, result.stderr
+    left, right = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
+    for kind in "sampler", "iterable":
+        same_order, (_, on_left), (_, on_right) = f"{kind} 0", left[f"{kind} 1"], right[f"{kind} 1"]
+        assert sorted(itertools.chain(*left[same_order], *right[same_order])) == list(range(16))
+        assert sorted(on_left + on_right) == list(range(16))

@@ -18,15 +18,11 @@ from tests.support.loaders import (
     ids,
     noises,
     shuffled,
+    split,
     stored,
     trace,
     train,
 )
-
-
-def split(count, rank, world_size, batch_size):
-    sampler = DistributedSampler(Numbered(count), world_size, rank)
-    return DataLoader(Numbered(count), batch_size, sampler=sampler)
 
 
 @pytest.mark.parametrize("stop", [1, 4, 6])

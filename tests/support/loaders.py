@@ -1,9 +1,11 @@
 """A dataset whose samples can be told apart, and what to compare of its batches."""
 
 import json
+import random
 
+import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from ddpm_prep import Schedule
 from tests.support.harness import pixels
@@ -58,3 +60,56 @@ def train(stream, epochs=3, stop=None):
 
 def shuffled(kind=DataLoader, **options):
     return kind(Numbered(10), 3, shuffle=True, **options)
+
+
+def split(count, rank, world_size, batch_size, **options):
+    sampler = DistributedSampler(Numbered(count), world_size, rank)
+    return DataLoader(Numbered(count), batch_size, sampler=sampler, **options)
+
+
+class Reshuffled:
+    """A bucket sampler that reshuffles its own lists, so each order depends on all earlier ones."""
+
+    def __init__(self, count, batch_size=2):
+        self.buckets = [list(range(0, count, 2)), list(range(1, count, 2))]
+        self.batch_size = batch_size
+
+    def __len__(self):
+        return sum(-(-len(bucket) // self.batch_size) for bucket in self.buckets)
+
+    def __iter__(self):
+        size, batches = self.batch_size, []
+        for bucket in self.buckets:
+            random.shuffle(bucket)
+            batches += [bucket[start : start + size] for start in range(0, len(bucket), size)]
+        random.shuffle(batches)
+        return iter(batches)
+
+
+class Streamed(torch.utils.data.IterableDataset):
+    """Each worker shuffles its own part, with Python's global generator."""
+
+    def __init__(self, count):
+        self.count = count
+
+    def __iter__(self):
+        worker = torch.utils.data.get_worker_info()
+        part = list(range(self.count))
+        part = part[worker.id :: worker.num_workers] if worker else part
+        random.shuffle(part)
+        return (Numbered(self.count)[index] for index in part)
+
+
+def counted(count=8, **options):
+    """torchdata's loader, with the sampler that saves a count."""
+    from torchdata.stateful_dataloader import StatefulDataLoader
+    from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
+
+    sampler = StatefulDistributedSampler(Numbered(count), 1, 0)
+    return StatefulDataLoader(Numbered(count), 2, sampler=sampler, **options)
+
+
+def seed_everything(seed):
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)

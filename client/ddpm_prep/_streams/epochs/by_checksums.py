@@ -5,7 +5,6 @@ It drops items for as long as they have the checksums of those that were consume
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -55,21 +54,38 @@ class EpochsByChecksums(Epochs):
         def all_agree(vote: bool) -> bool:
             return ranks.all_agree(self.share, vote) if votes else vote
 
-        states = saved.random_states
+        states = saved.random_states or random_states.record(self.loader, self.loader)
+        # After each earlier resume the loader went on with the trainer's global generators. To
+        # draw the same again, it needs their states from then. The key is the count of items read.
+        switches = states.get("switches", {})
+        trainers_states = random_states.global_states()
         dropped: list[int] = []
-        with random_states.replaying(self.loader, self.loader, states) if states else nullcontext():
+        unseen: list[Any] = []
+        with random_states.replaying(self.loader, self.loader, states):
             items = iter(self.loader)
-            while all_agree(len(dropped) < len(expected)):
+            at_start = random_states.global_states()
+            while not unseen and all_agree(len(dropped) < len(expected)):
+                random_states.set_global_states(switches.get(str(len(dropped)), {}))
                 item = _read(items, saved, len(dropped))
                 found = _checksum(item)
-                if not all_agree(expected[len(dropped)] in (found, None, checksums.FAILED)):
-                    items = chain(map(_raise_if_error, [item]), items)
-                    break
-                dropped.append(found)
+                if all_agree(expected[len(dropped)] in (found, None, checksums.FAILED)):
+                    dropped.append(found)
+                else:
+                    unseen.append(item)
+            at_end = random_states.global_states()
         warn_of_repeats(saved, len(dropped), "the loader is not known to repeat its order")
-        here = self.here(saved.epoch, EpochStage.IN_EPOCH)
-        states = states or self.before_epoch(saved.epoch).random_states
-        return items, replace(here, items=len(dropped), checksums=dropped, random_states=states)
+
+        count = len(dropped) + len(unseen)
+        switches = {key: value for key, value in switches.items() if int(key) < count}
+        if in_use := [name for name in trainers_states if at_start[name] != at_end[name]]:
+            switches[str(count)] = {name: trainers_states[name] for name in in_use}
+        position = replace(
+            self.here(saved.epoch, EpochStage.IN_EPOCH),
+            items=len(dropped),
+            checksums=dropped,
+            random_states={**states, "switches": switches},
+        )
+        return chain(map(_raise_if_error, unseen), items) if unseen else items, position
 
 
 def _checksum(item: Any) -> int:

@@ -47,8 +47,7 @@ def restore(loader: Any, saved: Mapping[str, Any]) -> None:
 @contextmanager
 def replaying(loader: Any, iterated: Any, saved: Mapping[str, Any]) -> Iterator[None]:
     """Restore everything for the length of the block. Then put the global generators back."""
-    generators = _global_generators()
-    present = {name: _state_of(generator) for name, generator in generators.items()}
+    present = global_states()
     try:
         # A DataLoader draws a seed when it starts workers, which changes the shuffle after it. So
         # its persistent workers must be running, or not, as they were when the state was saved.
@@ -57,10 +56,18 @@ def replaying(loader: Any, iterated: Any, saved: Mapping[str, Any]) -> Iterator[
         elif not workers.are_kept(iterated):
             workers.start(iterated)
         restore(loader, saved)
-        _set_states(generators, saved["generators"])
+        set_global_states(saved["generators"])
         yield
     finally:
-        _set_states(generators, present)
+        set_global_states(present)
+
+
+def global_states() -> dict[str, str]:
+    return {name: _state_of(generator) for name, generator in _global_generators().items()}
+
+
+def set_global_states(states: Mapping[str, str]) -> None:
+    _set_states(_global_generators(), states)
 
 
 def has_state(loader: Any) -> bool:

@@ -53,7 +53,7 @@ class EpochReader:
         """Add the loader's next item to `pending`, as that of `step`, unless it has no more."""
         try:
             self._read(step)
-        except RuntimeError as error:
+        except Exception as error:
             if not workers.have_died(error):
                 raise
             self.epochs.stop_workers(self._iterator)
@@ -75,6 +75,8 @@ class EpochReader:
     def close(self) -> None:
         if self.state is IteratorState.INTERRUPTED:
             self.epochs.stop_workers(self._iterator)
+        elif self.state is IteratorState.OPEN and self._can_reopen:
+            self.state = IteratorState.INTERRUPTED  # in case Ctrl-C leaves this reader in use
         self._iterator = None
 
     def _read(self, step: int) -> None:

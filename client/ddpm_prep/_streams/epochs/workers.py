@@ -4,6 +4,7 @@ Ctrl-C in a terminal or a notebook reaches the workers too, and ends them. A Dat
 recover from that, so a stream stops what is left of them and lets the loader start new ones.
 """
 
+import traceback
 from typing import Any
 
 from ddpm_prep._streams.under_accelerate import base_loader
@@ -38,5 +39,8 @@ def stop(loader: Any, iterator: Any = None) -> None:
 
 
 def have_died(error: BaseException) -> bool:
-    """Whether `error` is torch's report of a dead worker, which is no fault of any item."""
+    """Whether `error` comes from a dead worker, which is no fault of any item."""
+    if isinstance(error, OSError | EOFError):  # A worker died while its item was being fetched.
+        frames = traceback.walk_tb(error.__traceback__)
+        return "_try_get_data" in [frame.f_code.co_name for frame, _ in frames]
     return isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker (pid")
