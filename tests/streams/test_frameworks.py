@@ -149,7 +149,7 @@ def test_a_checkpoint_resumes_under_a_schedule_that_counts_the_steps(
         ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1),
     ]
     expected = trace(fit(make(client), callbacks=savers, **limits).model.seen)
-    assert len(expected) == 8
+    assert [step for step, _ in expected] == list(range(8))
     for file, step in (
         {"step=3": 3, "step=6": 6} | ({} if name == "finite" else {"epoch=0": 4})
     ).items():

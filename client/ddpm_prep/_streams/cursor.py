@@ -21,6 +21,7 @@ NO_DATALOADER = "iterate it directly in the main process, with no DataLoader"
 _Self = TypeVar("_Self", bound="Cursor")
 
 Progress = dict[str, Any]  # how far a stream has got: its step, and whatever a subclass adds
+_Taken = tuple[Batch | None, Progress]  # a result of `_take`, and the progress from before it
 
 
 class ReadAhead(Protocol):
@@ -54,13 +55,14 @@ class Cursor(ABC):
         self._stopwatch = Stopwatch(warns=self._HAS_SERVER)
         self._loaded_state: object = None  # the last argument of load_state_dict
         self._lightning: Lightning | None = None  # if its Trainer runs the current loop
+        self._lightning_error: Error | None = None  # from `iter`, for `next` to raise
 
         # In two cases the stream has moved past a batch that nobody has trained on. A saved state
         # must not count that batch, so the progress from before it is kept.
         # 1. Ctrl-C came just before `next` returned. The following `next` returns the batch.
-        self._undelivered: tuple[Batch | None, Progress] | None = None
+        self._undelivered: _Taken | None = None
         # 2. Lightning keeps one batch in reserve when a stream has no length.
-        self._before_reserve: Progress | None = None
+        self._reserve: _Taken | None = None
 
     @property
     def stats(self) -> Stats:
@@ -85,7 +87,7 @@ class Cursor(ABC):
             self._load(state)
             self._ahead.clear()
             self._step, self._loaded_state = step, state
-            self._undelivered = self._before_reserve = None
+            self._undelivered = self._reserve = None
 
     def close(self) -> None:
         """Cancel the calls in flight. `state_dict` still works afterwards."""
@@ -133,23 +135,33 @@ class Cursor(ABC):
         self._step = progress["step"]
 
     def _trainers_progress(self) -> Progress:
-        if self._before_reserve:
-            return self._before_reserve
-        return self._undelivered[1] if self._undelivered else self._progress()
+        untrained = self._reserve or self._undelivered
+        return untrained[1] if untrained else self._progress()
 
     def _begin_loop(self) -> None:
         check_process()
         self._stopwatch.pause()
-        self._lightning = Lightning.find(self)
-        if not self._lightning:
-            return
-        if (state := self._lightning.state_to_load()) is not None:
+        if self._reserve and self._lightning and not self._lightning.has_trained:
+            # Lightning began a loop only to begin another, and has thrown its reserve away.
+            self._undelivered, self._reserve = self._reserve, None
+        self._lightning_error = None
+        try:
+            self._lightning = Lightning.find(self)
+            if self._lightning:
+                self._start_where_lightning_is(self._lightning)
+        except Error as error:
+            # Raised from `iter`, it would be hidden by another in Lightning's own clean-up.
+            self._lightning_error = error
+
+    def _start_where_lightning_is(self, lightning: Lightning) -> None:
+        if (state := lightning.state_to_load()) is not None:
             self.load_state_dict(state)
-        earlier = self._lightning.progress_of_replaced_stream(self._identity())
+        earlier = lightning.progress_of_replaced_stream(self._identity())
         if earlier and earlier["step"] > self._step and self._loaded_state is None:
             self._take_over(earlier)
 
     def _next(self) -> Batch:
+        """Return the next batch, or else keep it: an exception at any point loses nothing."""
         taken = None
         try:
             check_process()
@@ -169,7 +181,7 @@ class Cursor(ABC):
                 if self._lightning:
                     self._lightning.note_progress(self._progress())
                     is_reserve = taken[0] is not None and self._lightning.keeps_a_reserve
-                    self._before_reserve = taken[1] if is_reserve else None
+                    self._reserve = taken if is_reserve else None
         except BaseException:
             if taken is not None:
                 self._undelivered = taken
@@ -180,6 +192,8 @@ class Cursor(ABC):
 
     def _catch_up_with_lightning(self) -> None:
         """Lightning may read its checkpoint after the loop has begun, so look again."""
+        if self._lightning_error:
+            raise self._lightning_error
         if self._lightning and self._lightning.is_about_to_train_first_batch:
             state = self._lightning.state_to_load()
             if state is not None and state is not self._loaded_state:

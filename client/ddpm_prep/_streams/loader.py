@@ -94,7 +94,7 @@ class LoaderStream(Cursor):
         with self._lock:
             loop = self._loop()
             if loop is None or not loop.is_running_in_another_thread:
-                if not self._unanswered:
+                if not (self._unanswered or self._undelivered):
                     self._leave_last_loop()
                 loop = _Loop(self._next, self._unanswered)
                 self._loop = weakref.ref(loop)

@@ -47,7 +47,7 @@ class Lightning:
         self._slot = slot  # the stream's index among the loaders that have a state
         self._is_for_training = fetcher is _read(trainer, "fit_loop._data_fetcher")
         self._history = _HISTORY.setdefault(trainer, {}) if self._is_for_training else {}
-        self._has_trained = False
+        self.has_trained = False
 
     @classmethod
     def find(cls, stream: object) -> Lightning | None:
@@ -78,7 +78,7 @@ class Lightning:
     @property
     def is_about_to_train_first_batch(self) -> bool:
         """Whether this `next` starts the loop's training, rather than only filling the reserve."""
-        if self._has_trained or not self._is_for_training:
+        if self.has_trained or not self._is_for_training:
             return False
         return not self.keeps_a_reserve or _read(self._fetcher, "fetched") > 0
 
@@ -100,10 +100,10 @@ class Lightning:
 
     def note_training(self, identity: Mapping[str, Any]) -> None:
         self._history[self._slot] = _TrainedOn(identity, self._state_in_checkpoint())
-        self._has_trained = True
+        self.has_trained = True
 
     def note_progress(self, progress: dict[str, Any]) -> None:
-        if self._has_trained:
+        if self.has_trained:
             self._history[self._slot].progress = progress
 
     def check_has_no_reserve(self) -> None:

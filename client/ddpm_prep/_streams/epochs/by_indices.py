@@ -65,7 +65,9 @@ class EpochsByIndices(Epochs):
             _read_and_drop(items, done)
         here = self.here(saved.epoch, EpochStage.IN_EPOCH)
         position = replace(here, items=done, order=order, random_states=saved.random_states)
-        if not done and order.is_whole:  # Workers get a new seed, or their draws would repeat.
+        if not done and order.is_whole:
+            # The workers have the seed that this epoch began with, and nothing was read again to
+            # move them on. New ones get a new seed, so that their random draws do not repeat.
             self.stop_workers(None)
             return self.reopen(position)
         return items, position
@@ -77,14 +79,15 @@ class EpochsByIndices(Epochs):
             self._stand_in.start = lambda: islice(self._split().deal(order), position.items, None)
             return self._iterate(), position
 
+        # The order was too long to keep, so the sampler has to draw it again.
         def choose(drawn: EpochOrder) -> _Choice:
             return drawn, position.items if drawn.checksum == order.checksum else 0
 
         with self._replaying(position):
-            items, (order, done) = self._shuffle(choose)
+            items, (new_order, done) = self._shuffle(choose)
             _read_and_drop(items, done)
         warn_of_repeats(position, done, "the sampler did not repeat its order")
-        return items, replace(position, items=done, order=order)
+        return items, replace(position, items=done, order=new_order)
 
     def is_complete(self, position: LoaderPosition) -> bool:
         """A map-style loader's iterator survives an unreadable item, so its end is the real one."""
@@ -130,7 +133,7 @@ class EpochsByIndices(Epochs):
         return drawn, 0
 
     def _choose_by_count(self, saved: LoaderPosition, drawn: EpochOrder, repeats: bool) -> _Choice:
-        """For a state of format 2, which has no order. `repeats` says if the sampler is steady."""
+        """For a state of format 2, which has no order. `repeats`: two runs gave the same one."""
         split, here = self._split(), self.here(saved.epoch)
         if ranks.all_agree(self.share, repeats and saved.resumes_by is ResumesBy.COUNT):
             if saved.is_split_like(here) and saved.length == here.length:

@@ -95,7 +95,8 @@ class Split:
         return [self._world_size, self.ranks, self.batches_per_step, self._batch_size]
 
     def start_sampler(self) -> Iterator[Any]:
-        return iter(self._sampler)
+        started: Iterator[Any] = iter(self._sampler)
+        return started
 
     def deal(self, batches: Iterable[Any]) -> Iterator[Any]:
         """This rank's part of an order."""
@@ -155,7 +156,8 @@ class _AccelerateSplit(Split):
         shard = copy.copy(self._shard)
         # It pads the last batch in place, so it gets copies.
         shard.batch_sampler = _GivenBatches(map(list, batches), self._batch_size)
-        return iter(shard)
+        dealt: Iterator[Any] = iter(shard)
+        return dealt
 
 
 class DistributedSplit(Split):
