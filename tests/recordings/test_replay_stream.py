@@ -64,6 +64,13 @@ def test_a_split_that_would_lose_or_lack_rows_is_refused(client, drawn, tmp_path
     assert_same(replay(tmp_path / "share"), drawn(rank=1, world_size=2, steps=2))
 
 
+def test_a_replay_made_before_the_ranks_exist_is_refused(recording, monkeypatch):
+    stream = replay(recording)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(Error, match="before the 2 ranks existed"):
+        next(stream)
+
+
 def test_threads_share_it_and_closing_or_dropping_it_ends_its_thread(recording):
     before = set(threading.enumerate())
     dropped, closed = replay(recording), replay(recording)

@@ -217,6 +217,16 @@ def test_a_loader_goes_on_over_epochs(client, folder):
     assert_same(replay(folder), [batch for _ in range(3) for batch in stream][:7])
 
 
+def test_large_rows_that_differ_in_one_value_are_told_apart(client, folder):
+    rows = np.zeros((6, 20_000), np.float32)
+    rows[3:, 1] = 1
+    images = np.concatenate(ITEMS[:2])
+    live = [client.prepare(images, conditions={"y": rows}, **SETTINGS)] * 2
+    record(live, folder)
+    assert_same(replay(folder), live)
+    assert rows[:2].nbytes < bytes_in(folder) < rows[:3].nbytes
+
+
 def test_what_repeats_is_stored_once_and_what_follows_is_left_out(client, folder):
     """At Stable Diffusion's shapes, where a sample has three tensors that follow from no other."""
     latents, embeddings = normal(24, 4, 64, 64), normal(2, 77, 768)

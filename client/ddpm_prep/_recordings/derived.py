@@ -8,13 +8,13 @@ import numpy as np
 from ddpm_prep._batches.noising import Noising
 from ddpm_prep._core import dtypes, formulas
 from ddpm_prep._core.formulas import HostArray, Tensors
-from ddpm_prep._recordings.steps import Step, same_bits
+from ddpm_prep._recordings.steps import RecordedStep, same_bits
 
 # Each is made only of tensors that are stored, or that come before it.
 _DERIVABLE = ("target", "x_t", "source_x0_hat", "adapted_x0_hat")
 
 
-def find(step: Step) -> list[str]:
+def find(step: RecordedStep) -> list[str]:
     """The tensors that come out the same when they are derived. Each is tried."""
     noising, tensors, names = step.noising(), step.tensors, []
     for name in _DERIVABLE:

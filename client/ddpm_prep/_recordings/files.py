@@ -20,7 +20,7 @@ from ddpm_prep.errors import Error, InvalidInput
 
 FORMAT_VERSION = 1
 MANIFEST = "recording.json"
-PROGRESS = "progress.json"
+BOOKMARK = "recorder.json"
 LOCK = "recorder.lock"
 TEMPORARY = "recorder.tmp"
 PART = re.compile(r"parts/([0-9]{9,18})-([0-9a-f]{64})\.safetensors")

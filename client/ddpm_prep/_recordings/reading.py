@@ -15,7 +15,7 @@ import numpy as np
 from ddpm_prep._core import rules
 from ddpm_prep._core.formulas import HostArray, Tensors
 from ddpm_prep._recordings import derived, files
-from ddpm_prep._recordings.steps import Step
+from ddpm_prep._recordings.steps import RecordedStep
 from ddpm_prep.errors import InvalidInput
 
 MAX_SHARED_BYTES = 4 << 30  # that one step's shared rows may come to, repeats included
@@ -94,7 +94,7 @@ class PartReader:
         self._rows: OrderedDict[str, HostArray] = OrderedDict()
         self._row_bytes = 0
 
-    def read(self, index: int) -> Step:
+    def read(self, index: int) -> RecordedStep:
         """A step with all its tensors. Those that lie in the part are read-only."""
         part = self._parts[bisect.bisect_right(self._firsts, index) - 1]
         path = self._folder / part.file
@@ -122,7 +122,7 @@ class PartReader:
                     if (budget := budget - rows[-1].nbytes) < 0:
                         raise InvalidInput(f"step {index} has over 4 GiB of shared rows")
                 tensors[name] = np.stack(rows, casting="no")
-            step = Step(fields, tensors)
+            step = RecordedStep(fields, tensors)
             derived.add(step.check(), tensors, names)
             if len(entries) != part.steps or step.samples < part.smallest_batch:
                 raise InvalidInput("its steps are not those that the manifest lists")

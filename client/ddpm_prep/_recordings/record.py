@@ -7,7 +7,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,14 +17,9 @@ from tqdm import tqdm
 from ddpm_prep._batches.batch import Batch, take_apart
 from ddpm_prep._core import arrays, rules
 from ddpm_prep._recordings import derived, files, runs, writing
-from ddpm_prep._recordings.progress import (
-    Progress,
-    generators_set_to,
-    load_generators,
-    save_generators,
-)
+from ddpm_prep._recordings.bookmark import Bookmark, generators_set_to, save_generators
 from ddpm_prep._recordings.reading import Manifest, PartReader, find_parts
-from ddpm_prep._recordings.steps import Step
+from ddpm_prep._recordings.steps import RecordedStep
 from ddpm_prep._streams.cursor import Cursor
 from ddpm_prep._streams.loader import LoaderStream
 from ddpm_prep._streams.stream import BatchStream
@@ -65,11 +60,8 @@ def record(
         steps = rules.integer("steps", steps, 1)
     elif isinstance(batches, BatchStream) and _length(batches) is None:
         raise InvalidInput("the stream is endless; say how much of it to record, with steps=")
-    with writing.locked(path):
-        old = Manifest.read(path) if (path / files.MANIFEST).exists() else None
-        progress = Progress.read(path) if old and old.steps is None else None
-        with generators_set_to(progress.first_generators) if progress else nullcontext():
-            _Recorder(batches, path, steps, keep, old, progress).run()
+    with writing.locked(path), ExitStack() as at_exit:
+        _Recorder(batches, path, steps, keep, at_exit).run()
 
 
 class _Recorder:
@@ -85,12 +77,16 @@ class _Recorder:
         folder: Path,
         steps: int | None,
         keep: Keep | None,
-        old: Manifest | None,
-        progress: Progress | None,
+        at_exit: ExitStack,
     ) -> None:
         self._batches, self._folder, self._steps, self._keep = batches, folder, steps, keep
+        self._at_exit = at_exit
         self._is_known_by_state = isinstance(batches, BatchStream) and keep is None
-        self._old, self._progress = old, progress or Progress(save_generators())
+        self._old = old = Manifest.read(folder) if (folder / files.MANIFEST).exists() else None
+        bookmark = Bookmark.read(folder) if old and old.steps is None else None
+        if bookmark:
+            at_exit.enter_context(generators_set_to(bookmark.first_generators))
+        self._bookmark = bookmark or Bookmark(save_generators())
         if old and old.state and isinstance(batches, Cursor):
             runs.rewind(batches, folder, old.state)
         self._start = runs.state_of(batches)
@@ -120,7 +116,7 @@ class _Recorder:
         finished = replace(manifest, steps=done, parts=parts)
         if batch is not None or finished != self._old:
             files.write(self._folder, files.MANIFEST, finished.encode(), sync=True)
-        (self._folder / files.PROGRESS).unlink(missing_ok=True)
+        (self._folder / files.BOOKMARK).unlink(missing_ok=True)
 
     def _loop(self) -> Iterator[Batch]:
         """The loop begins with the first `next`, so a state may be loaded before that."""
@@ -142,12 +138,12 @@ class _Recorder:
             return batch
         return None
 
-    def _step_of(self, batch: Batch) -> Step:
-        step = Step.of(batch)
+    def _step_of(self, batch: Batch) -> RecordedStep:
+        step = RecordedStep.of(batch)
         step.check()
         return step.with_item(self._keep(batch)) if self._keep else step
 
-    def _manifest_for(self, batch: Batch, step: Step) -> Manifest:
+    def _manifest_for(self, batch: Batch, step: RecordedStep) -> Manifest:
         """That of the unfinished recording, given its first batch."""
         run = runs.describe(self._batches, batch, self._keep is not None)
         library = _LIBRARIES[type(take_apart(batch)[0].kind)]
@@ -160,7 +156,7 @@ class _Recorder:
             content = files.encode_tensors(step.tensors)
         return Manifest(files.checksum(content)[:32], library, run, self._start)
 
-    def _pass_recorded(self, first: Step, recorded: int) -> int:
+    def _pass_recorded(self, first: RecordedStep, recorded: int) -> int:
         """Move past the steps that the folder has. Returns how many of them the stream has."""
         stream, start = self._batches, self._start
         if isinstance(stream, BatchStream) and start and self._is_known_by_state:
@@ -170,7 +166,7 @@ class _Recorder:
             return done
 
         self._compare(0, first)
-        _, saved_at, state, generators = self._progress
+        _, saved_at, state, generators = self._bookmark
         is_in_reach = self._steps or (state or {}).get("epoch") == (start or {}).get("epoch")
         is_worth_it = _SPOT_CHECK_STEPS < saved_at <= recorded
         if not (
@@ -182,7 +178,7 @@ class _Recorder:
             stream.load_state_dict(state)
         except InvalidInput:  # An iterator cannot skip ahead, so all of it is compared.
             return self._compare_from(done, recorded)
-        load_generators(generators)
+        self._at_exit.enter_context(generators_set_to(generators))
         # From here on random crops may differ from the recorded ones, as after any resume.
         done, self._coming = saved_at, self._loop()
         while done < recorded and self._next_batch(done) is not None:
@@ -197,7 +193,7 @@ class _Recorder:
                 bar.update()
         return done
 
-    def _compare(self, index: int, step: Step) -> None:
+    def _compare(self, index: int, step: RecordedStep) -> None:
         if name := step.difference(self._reader.read(index)):
             raise runs.another_run(
                 self._folder,
@@ -205,18 +201,18 @@ class _Recorder:
                 "at random without a seed, or the model may run on other hardware",
             )
 
-    def _write(self, manifest: Manifest, step: Step, done: int) -> int:
+    def _write(self, manifest: Manifest, step: RecordedStep, done: int) -> int:
         """Write this step and all the others. Returns how many the recording then has."""
         for path in self._useless:
             path.unlink(missing_ok=True)
         self._announce(step, done)
         files.write(self._folder, files.MANIFEST, manifest.encode(), sync=True)
-        self._save_progress()
+        self._save_bookmark()
         with _bar("Recording", done, self._total) as bar:
             try:
                 while True:
                     if self._writer.add(step):
-                        self._save_progress()
+                        self._save_bookmark()
                     done += 1
                     bar.update()
                     if (batch := self._next_batch(done)) is None:
@@ -225,23 +221,23 @@ class _Recorder:
             except BaseException:
                 with suppress(Error):  # The first error is the one to tell.
                     self._writer.flush()
-                    self._save_progress()
+                    self._save_bookmark()
                 raise
         self._writer.flush()
-        self._save_progress()
+        self._save_bookmark()
         return done
 
-    def _save_progress(self) -> None:
+    def _save_bookmark(self) -> None:
         if self._is_known_by_state:
             return
         state, steps = runs.state_of(self._batches), self._writer.steps_on_disk
         if state and self._start and state["step"] - self._start["step"] == steps:
-            self._progress = self._progress._replace(
+            self._bookmark = self._bookmark._replace(
                 steps=steps, state=state, generators=save_generators()
             )
-        self._progress.write(self._folder)
+        self._bookmark.write(self._folder)
 
-    def _announce(self, step: Step, done: int) -> None:
+    def _announce(self, step: RecordedStep, done: int) -> None:
         """Say how large the rest will be, going by its first step, and stop if it cannot fit."""
         left_out = derived.find(step)
         sizes = {name: array.nbytes for name, array in step.tensors.items() if name not in left_out}

@@ -17,7 +17,7 @@ from ddpm_prep._batches.batch import Batch
 from ddpm_prep._core import arrays
 from ddpm_prep._recordings import files
 from ddpm_prep._recordings.reading import Manifest, PartReader
-from ddpm_prep._recordings.steps import Step
+from ddpm_prep._recordings.steps import RecordedStep
 from ddpm_prep._streams.cursor import Cursor
 from ddpm_prep._streams.ranks import Share, find_share
 from ddpm_prep._wire.channel import PathLike
@@ -44,7 +44,7 @@ def replay(
     _check_split(manifest, share.world_size)
     kind = _recorded_kind(manifest.library) if device is None else arrays.kind_on(device)
     ahead = _StepsAhead(partial(_read_share, PartReader(path, manifest.parts), share), steps)
-    return ReplayStream(ahead, manifest.id, steps, kind)
+    return ReplayStream(ahead, share, manifest.id, steps, kind)
 
 
 class ReplayStream(Cursor):
@@ -56,8 +56,10 @@ class ReplayStream(Cursor):
     _KIND = "replay"
     _ahead: _StepsAhead
 
-    def __init__(self, ahead: _StepsAhead, recording: str, steps: int, kind: arrays.Kind) -> None:
-        super().__init__(ahead, 0)
+    def __init__(
+        self, ahead: _StepsAhead, share: Share, recording: str, steps: int, kind: arrays.Kind
+    ) -> None:
+        super().__init__(ahead, 0, share)
         self._recording, self._steps, self._array_kind = recording, steps, kind
 
     def __iter__(self) -> ReplayStream:
@@ -68,7 +70,7 @@ class ReplayStream(Cursor):
         return self._next()
 
     def __len__(self) -> int:
-        """The batches left. Lightning takes off those done by itself, so it is told of all."""
+        """The batches left. Lightning subtracts the done ones itself, so it gets the total."""
         return max(0, self._steps - (0 if self._lightning else self._step))
 
     def _take(self) -> Batch | None:
@@ -91,7 +93,7 @@ class _Slot:
 
     def __init__(self, index: int) -> None:
         self.index = index
-        self.result: Step | Exception = Error("the stream is closed")
+        self.result: RecordedStep | Exception = Error("the stream is closed")
         self.pending = threading.Lock()
         self.pending.acquire()
 
@@ -99,7 +101,7 @@ class _Slot:
 class _StepsAhead:
     """Its thread holds no reference to it, so dropping it ends the thread."""
 
-    def __init__(self, read: Callable[[int], Step], steps: int) -> None:
+    def __init__(self, read: Callable[[int], RecordedStep], steps: int) -> None:
         self._read, self._steps = read, steps
         self._slots: dict[int, _Slot] = {}
         self._wanted: queue.SimpleQueue[_Slot | None] = queue.SimpleQueue()
@@ -107,7 +109,7 @@ class _StepsAhead:
         self.seconds_waiting = 0.0
         self.close = weakref.finalize(self, self._wanted.put, None)
 
-    def take(self, index: int) -> Step:
+    def take(self, index: int) -> RecordedStep:
         """After any error or interrupt, the same call tries again."""
         if not (self._thread and self._thread.is_alive()):  # A fork leaves the thread behind.
             self.clear()
@@ -133,7 +135,7 @@ class _StepsAhead:
         self._slots = {}
 
 
-def _fill(wanted: queue.SimpleQueue[_Slot | None], read: Callable[[int], Step]) -> None:
+def _fill(wanted: queue.SimpleQueue[_Slot | None], read: Callable[[int], RecordedStep]) -> None:
     while slot := wanted.get():
         try:
             slot.result = read(slot.index)
@@ -142,14 +144,14 @@ def _fill(wanted: queue.SimpleQueue[_Slot | None], read: Callable[[int], Step]) 
         slot.pending.release()
 
 
-def _read_share(reader: PartReader, share: Share, index: int) -> Step:
+def _read_share(reader: PartReader, share: Share, index: int) -> RecordedStep:
     """This rank's rows, in arrays of their own."""
     step = reader.read(index)
     if share.world_size > 1:
         start, stop = (step.samples * r // share.world_size for r in (share.rank, share.rank + 1))
         step = step.rows(slice(start, stop))
     own = {name: np.require(array, None, ["W", "A"]) for name, array in step.tensors.items()}
-    return Step(step.fields, own)
+    return RecordedStep(step.fields, own)
 
 
 def _check_split(manifest: Manifest, world_size: int) -> None:

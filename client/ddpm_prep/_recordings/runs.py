@@ -8,8 +8,6 @@ from typing import Any
 from ddpm_prep._batches.batch import Batch, take_apart
 from ddpm_prep._core import rules
 from ddpm_prep._streams.cursor import Cursor
-from ddpm_prep._streams.loader import LoaderStream
-from ddpm_prep._streams.stream import BatchStream
 from ddpm_prep.errors import InvalidInput
 
 
@@ -48,23 +46,19 @@ def describe(batches: object, first: Batch, has_keep: bool) -> dict[str, Any]:
     """What decides the batches, and is not in a stream's state."""
     noising, _ = take_apart(first)
     layout, model = noising.layout, noising.denoising.model
-    rank = world_size = length = None
-    if isinstance(batches, BatchStream):
-        rank, world_size = batches._plan.share.rank, batches._plan.share.world_size
-    if isinstance(batches, LoaderStream):
-        state = batches.state_dict()
-        rank, world_size, length = map(state.get, ("rank", "world_size", "length"))
+    state = batches.state_dict() if isinstance(batches, Cursor) else {}
+    share = batches._share if isinstance(batches, Cursor) else None
     return {
-        "kind": batches.state_dict()["kind"] if isinstance(batches, Cursor) else "iterable",
+        "kind": state.get("kind", "iterable"),
         "source_fingerprint": model.full_fingerprint if model else None,
         "family": model.family if model else None,
         "precision": model.precision if model else None,
         "look_ahead": model.samples_ahead(layout.shape) if model else None,
         "outputs": sorted(layout.outputs),
         "dtype": layout.result.name,
-        "rank": rank,
-        "world_size": world_size,
-        "loader_length": length,
+        "rank": share.rank if share else None,
+        "world_size": share.world_size if share else None,
+        "loader_length": state.get("length"),
         "keep": has_keep,
     }
 

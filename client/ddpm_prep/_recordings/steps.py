@@ -33,14 +33,14 @@ _NOT_IN_A_BATCH = ("timesteps", "alpha_bar_t", "betas")
 _DTYPE_NAMES = {dtype.name: dtype for dtype in files.DTYPES.values()}
 
 
-class Step(NamedTuple):
+class RecordedStep(NamedTuple):
     """docs/recordings.md describes the fields, which are JSON, and the tensors."""
 
     fields: dict[str, Any]
     tensors: Tensors
 
     @classmethod
-    def of(cls, batch: Batch) -> Step:
+    def of(cls, batch: Batch) -> RecordedStep:
         """A copy, which nothing that is done to the batch can change. Its item is left out."""
         noising, made = take_apart(batch)
         layout, levels, schedule = noising.layout, noising.levels, batch.schedule
@@ -74,7 +74,7 @@ class Step(NamedTuple):
         }
         return cls(fields, tensors)
 
-    def with_item(self, kept: object) -> Step:
+    def with_item(self, kept: object) -> RecordedStep:
         """The step with what `keep` returned."""
         if not (isinstance(kept, Mapping) and all(isinstance(name, str) for name in kept)):
             raise InvalidInput(
@@ -89,7 +89,7 @@ class Step(NamedTuple):
                 item[name] = {"kind": "array" if is_numpy else "tensor"}
             else:
                 item[name] = {"kind": "value", "value": _as_json(name, value)}
-        return Step(self.fields | {"item": item}, tensors)
+        return RecordedStep(self.fields | {"item": item}, tensors)
 
     @property
     def samples(self) -> int:
@@ -147,7 +147,7 @@ class Step(NamedTuple):
                 raise InvalidInput(f"the item's {rules.brief(name)} must be a value or a tensor")
         return noising
 
-    def rows(self, rows: slice) -> Step:
+    def rows(self, rows: slice) -> RecordedStep:
         """Some of its samples. What the item has for the whole batch stays whole."""
         count = self.samples
 
@@ -161,9 +161,9 @@ class Step(NamedTuple):
         }
         shape = [len(range(count)[rows]), *self.fields["shape"][1:]]
         tensors = {n: array if n == "betas" else cut(array) for n, array in self.tensors.items()}
-        return Step(self.fields | {"shape": shape, "item": item}, tensors)
+        return RecordedStep(self.fields | {"shape": shape, "item": item}, tensors)
 
-    def difference(self, other: Step) -> str | None:
+    def difference(self, other: RecordedStep) -> str | None:
         """The name of the first thing in which two steps differ."""
         for name, value in self.fields.items():
             if other.fields.get(name) != value:

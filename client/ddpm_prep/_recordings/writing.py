@@ -10,7 +10,7 @@ from pathlib import Path
 from ddpm_prep._core.formulas import HostArray, Tensors
 from ddpm_prep._recordings import derived, files
 from ddpm_prep._recordings.reading import MAX_SHARED_BYTES, Part
-from ddpm_prep._recordings.steps import CONDITION, ITEM, PICTURES, Step
+from ddpm_prep._recordings.steps import CONDITION, ITEM, PICTURES, RecordedStep, same_bits
 from ddpm_prep.errors import Error
 
 # A part ends at whichever comes first. A reader holds one in memory, and a kill loses one.
@@ -21,6 +21,8 @@ _PART_SECONDS = 10.0
 _SMALL_ROW_BYTES = 1 << 10  # A smaller row takes less room than a file of its own.
 _LARGE_ROW_BYTES = 64 << 10  # A larger row gets a file at once, and any other when it repeats.
 _REMEMBERED_ROWS = 1 << 14
+_KNOWN_BYTES = 64 << 20
+_SAMPLE_STRIDE = 1009  # a prime, so that the values come from all columns
 
 _recorders: dict[str, object] = {}  # in this process, by folder
 
@@ -62,13 +64,13 @@ class PartWriter:
         self._folder, self.parts = folder, list(parts)
         self._waiting: list[tuple[str, Tensors, int]] = []  # each step's entry, tensors and samples
         self._waiting_bytes, self._flushed_at = 0, time.monotonic()
-        self._seen: set[str] = set()
+        self._shared = _SharedRows(folder)
 
     @property
     def steps_on_disk(self) -> int:
         return self.parts[-1].stop if self.parts else 0
 
-    def add(self, step: Step) -> bool:
+    def add(self, step: RecordedStep) -> bool:
         """Returns whether that ended a part. Shared rows are written at once."""
         index, left_out = self.steps_on_disk + len(self._waiting), derived.find(step)
         places: dict[str, list[str] | None] = {}
@@ -77,7 +79,7 @@ class PartWriter:
             if name in left_out:
                 continue
             shares = may_repeat(step, name) and array.nbytes <= budget
-            places[name] = self._share(array) if shares else None
+            places[name] = self._shared.store(array) if shares else None
             if places[name] is None:
                 stored[f"{index}.{name}"] = array
             else:
@@ -103,24 +105,51 @@ class PartWriter:
             self.parts.append(part)
         self._flushed_at = time.monotonic()
 
-    def _share(self, array: HostArray) -> list[str] | None:
-        """The checksums of the rows' own files, or None if the array is better left in the part."""
+
+class _SharedRows:
+    """Gives rows files of their own, which are named by their content."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._seen: set[str] = set()  # the checksums of small rows
+        # Large rows that have come twice. Comparing with one is ten times as fast as a checksum.
+        self._known: dict[bytes, tuple[HostArray, str]] = {}  # by a few of their values
+
+    def store(self, array: HostArray) -> list[str] | None:
+        """The checksums of the rows, or None if the array is better left in the part."""
+        if array[0].nbytes >= _LARGE_ROW_BYTES:
+            return [self._store_large(row) for row in array]
         contents = [files.encode_tensors({"row": row}) for row in array]
         checksums = [files.checksum(content) for content in contents]
-        if array[0].nbytes < _LARGE_ROW_BYTES:
-            are_new = self._seen.isdisjoint(checksums) and len(set(checksums)) == len(checksums)
-            if len(self._seen) >= _REMEMBERED_ROWS:
-                self._seen.clear()
-            self._seen.update(checksums)
-            if are_new:
-                return None
+        are_new = self._seen.isdisjoint(checksums) and len(set(checksums)) == len(checksums)
+        if len(self._seen) >= _REMEMBERED_ROWS:
+            self._seen.clear()
+        self._seen.update(checksums)
+        if are_new:
+            return None
         for checksum, content in zip(checksums, contents, strict=True):
-            if not (self._folder / (name := files.shared_name(checksum))).exists():
-                files.write(self._folder, name, content)
+            self._write_if_new(checksum, content)
         return checksums
 
+    def _store_large(self, row: HostArray) -> str:
+        key = row.ravel()[::_SAMPLE_STRIDE].tobytes()
+        if key in self._known and same_bits(self._known[key][0], row):
+            return self._known[key][1]
+        content = files.encode_tensors({"row": row})
+        checksum = files.checksum(content)
+        is_new = self._write_if_new(checksum, content)
+        if not is_new and sum(known.nbytes for known, _ in self._known.values()) < _KNOWN_BYTES:
+            self._known[key] = row.copy(), checksum
+        return checksum
 
-def may_repeat(step: Step, name: str) -> bool:
+    def _write_if_new(self, checksum: str, content: bytes) -> bool:
+        name = files.shared_name(checksum)
+        if is_new := not (self._folder / name).exists():
+            files.write(self._folder, name, content)
+        return is_new
+
+
+def may_repeat(step: RecordedStep, name: str) -> bool:
     """Whether a tensor's rows may come again in other steps, and are worth storing once."""
     array = step.tensors[name]
     if name == "images" and step.fields["encodes"]:  # Each of these latents is a new draw.
