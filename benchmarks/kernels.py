@@ -10,11 +10,12 @@ from benchmarks.timing import SHAPES, describe_machine, ms, race, table
 from ddpm_prep import ImageSet, Schedule
 from ddpm_prep._core import formulas
 from ddpm_prep._core.conditioning import Conditioning
-from ddpm_prep._core.denoising import Choices, Denoising, Seed
+from ddpm_prep._core.denoising import Choices, Denoising
 from ddpm_prep._core.dtypes import FLOAT32
 from ddpm_prep._core.layout import Layout
+from ddpm_prep._core.price import Price
 from ddpm_prep_server.compute import kernels, native, philox, pipeline, sampling
-from ddpm_prep_server.compute.job import Job, Price
+from ddpm_prep_server.compute.job import Job, SampleSeeds
 from ddpm_prep_server.runtime import process
 from tests.support.harness import normal
 
@@ -32,9 +33,12 @@ def seeded_batch(photos, schedule):
         denoising,
         denoising.levels(L[0], None, timesteps),
         {"images": photos.gather(indices, np.zeros(L[0], bool))},
-        *(Conditioning(), Seed(0, 0), 0),
+        Conditioning(),
+        SampleSeeds(0, sampling.positions(0, L[0])),
     )
-    return pipeline.run(job)
+    tensors = {name: np.empty(L, FLOAT32) for name in job.layout.outputs}
+    pipeline.run(job, None, tensors)
+    return tensors
 
 
 def rows():

@@ -66,6 +66,8 @@ def hosting(tmp_path_factory):
         for name in ("witness", "slow_witness", "sleeper", "glitch", "constant")
     ]
     specs += [
+        "ahead=tests.support.factories:seated,look_ahead=16",
+        "sleeper_ahead=tests.support.factories:sleeper,look_ahead=8",
         "flow=tests.support.factories:flow,size=8",
         "tiny_bf16=tests.support.factories:tiny,autocast=bfloat16",
         saved("unet", models.small_unet(dropout=0.5), flat=True),
@@ -114,6 +116,7 @@ def cpu_studio(pipeline_folders, tmp_path_factory):
         "real_vae": real,
         "sd_alone": f"{pipeline_folders['sd']},encoders=false",
     }
+    specs |= {f"{n}_ahead": f"{pipeline_folders[n]},look_ahead=8" for n in ("sd", "sdxl", "flux")}
     with Server(
         *(f"--model={name}={spec}" for name, spec in specs.items()), "--device=cpu"
     ) as running:

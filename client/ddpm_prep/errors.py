@@ -34,6 +34,10 @@ class TooLarge(InvalidInput):
     """The input passes a stated limit, such as those that `Client.info` lists."""
 
 
+class OutOfMemory(TooLarge):
+    """The server's device has no memory for even one sample. That may pass."""
+
+
 class UnknownImageSet(Error):
     """The server does not hold the image set. Streams handle this by uploading it again."""
 
@@ -50,8 +54,12 @@ class Busy(Unavailable):
     """The server has no room for the call at the moment."""
 
 
+class StillLoading(Unavailable):
+    """The server has started, and is loading its models."""
+
+
 class ModelMismatch(Error):
-    """A replica hosts other weights, or another precision, under the model's name."""
+    """The server, or one of its replicas, no longer hosts the model that the client first saw."""
 
 
 class MissingOutput(Error, AttributeError):

@@ -175,7 +175,7 @@ def test_a_full_model_queue_leaves_room_for_other_calls(tight):
     calls = []
     try:
         for number in range(12):
-            request.model.caller_id = str(number)
+            request.model.caller_id, request.seed = str(number), number
             calls.append(stub.Prepare.future(request, 60))
             wait_until(
                 lambda: (
@@ -185,7 +185,7 @@ def test_a_full_model_queue_leaves_room_for_other_calls(tight):
         turned_away = [call for call in calls if call.done()]
         assert len(turned_away) == 6
         for call in turned_away:
-            assert "the line for its models is full" in call.details()
+            assert "the queue for its models is full" in call.details()
             assert "grpc-retry-pushback-ms" in dict(call.trailing_metadata())
         # Nothing is noised at alpha_bar 1. A stub does not retry, so the room was there at once.
         x_t = array(prepare(stub, alpha_bar_t=[1]).batch.x_t)

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import pytest
 
-from ddpm_prep import Client, Error, InvalidInput, ModelMismatch
+from ddpm_prep import Busy, Client, Error, InvalidInput, ModelMismatch
 from tests.support.harness import Server, free_port, pixels, wait_until
 
 MODEL = "--model=m=tests.support.factories:tiny", "--device=cpu"
@@ -97,6 +97,30 @@ def test_a_replica_with_other_weights_precision_or_schedule_is_noticed(host):
             with pytest.raises(ModelMismatch, match=f"model '{source}' had") as caught:
                 list(open_stream(client, source))
             assert all(f" at {replica.address}" in str(caught.value) for replica in (host, odd))
+
+
+def test_a_server_that_comes_back_with_another_model_uses_up_no_item():
+    items = [pixels(1, 3, 4, 4, seed=seed) for seed in range(3)]
+    address = f"127.0.0.1:{free_port()}"
+    first = [f"--model={name}=tests.support.factories:tiny" for name in ("gone", "other")]
+    with Client(address) as client:
+        with Server(*first, listen=address):
+            streams = [client.prepare_each(items, seed=0, source=n) for n in ("gone", "other")]
+        with Server("--model=other=tests.support.factories:other_schedule", listen=address):
+            for stream, message in zip(streams, ["not hosted", "v_prediction"], strict=True):
+                for _ in range(4):
+                    with pytest.raises(ModelMismatch, match=message):
+                        next(iter(stream))
+                assert stream.state_dict()["step"] == 0
+
+
+def test_a_device_without_memory_uses_up_no_item(host):
+    with host.client() as client:
+        stream = client.prepare_each([pixels(1, 3, 4, 4)], seed=0, timesteps=15, source="awkward")
+        for _ in range(2):
+            with pytest.raises(Busy, match="out of memory on one sample"):
+                next(iter(stream))
+        assert stream.state_dict()["step"] == 0
 
 
 FAILING = "--model=tiny=tests.support.factories:failing", "--device=cpu"

@@ -252,6 +252,12 @@ def test_a_client_maps_nothing_but_a_sealed_region_of_the_name_given(tmp_path):
     good, *bad = memfd("ddpm-prep-n", sealed), memfd("ddpm-prep-n", 0), memfd("other", sealed)
     bad += [os.open(tmp_path / "weights", os.O_RDWR), *os.pipe()]
     assert len(offer(good).memory) == 4096
+    with contextlib.suppress(OSError):  # Linux before 6.3 has no F_SEAL_EXEC.
+        no_exec = os.memfd_create("ddpm-prep-n", 8)  # MFD_NOEXEC_SEAL, as under vm.memfd_noexec
+        os.ftruncate(no_exec, 4096)
+        fcntl.fcntl(no_exec, fcntl.F_ADD_SEALS, sealed)
+        assert len(offer(no_exec).memory) == 4096
+        os.close(no_exec)
     assert [offer(good, 8192), offer(1 << 20), *map(offer, bad)] == [None] * 7
     for descriptor in good, *bad:
         os.close(descriptor)

@@ -3,6 +3,8 @@ import signal
 import socket
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import TimeoutError as FutureTimeout
 
 import grpc
 import pytest
@@ -63,13 +65,24 @@ def test_health_knows_its_names_and_declines_watchers(server):
         assert watch.code() == grpc.StatusCode.UNIMPLEMENTED
 
 
-def test_a_socket_taken_while_the_models_load_is_not_stolen(tmp_path):
-    path = tmp_path / "s"
-    with Server(*SLOW, listen=f"unix:{path}", wait=False) as late:
-        wait_until(lambda: any(c.status == "LISTEN" for c in late.process.net_connections()))
-        with socket.create_server(str(path), family=socket.AF_UNIX):
-            assert late.process.wait(120) == 2
-    assert "another server is using it" in late.lines[-1]
+def test_a_trainer_waits_for_a_server_that_is_loading(tmp_path):
+    path, gate = tmp_path / "s", tmp_path / "gate"
+    model = "--model=m=tests.support.factories:gated", "--device=cpu"
+    with (
+        Server(*model, listen=f"unix:{path}", env={"GATE": str(gate)}, wait=False),
+        ddpm_prep.Client(f"unix:{path}") as patient,
+        ddpm_prep.Client(f"unix:{path}", timeout=2) as hasty,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        wait_until(path.exists)
+        waiting = pool.submit(patient.info)
+        assert "another server is using it" in run_cli("serve", f"--listen=unix:{path}").stderr
+        with pytest.raises(ddpm_prep.Unavailable, match="still loading its models; raise timeout"):
+            hasty.info()
+        with pytest.raises(FutureTimeout):
+            waiting.result(4)  # A wrong address would have failed by now.
+        gate.touch()
+        assert list(waiting.result().models) == ["m"]
 
 
 def test_sigterm_works_as_pid_1():
@@ -133,7 +146,7 @@ def test_keepalive_spares_a_long_call_and_notices_a_frozen_server():
         )
         with first.client(timeout=200) as client:
             raw = request.SerializeToString()
-            client._connection.call("Prepare", raw, len(raw), 200)  # 60 s of pings
+            client._connection.start_call("Prepare", raw, len(raw), 200).result()  # 60 s of pings
         with ddpm_prep.Client(f"ipv4:{first.address},{second.address}", timeout=200) as client:
             wait_until(lambda: client.info() and second.metric("calls_total"))
             first.process.send_signal(signal.SIGSTOP)

@@ -2,7 +2,6 @@
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -10,9 +9,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from ddpm_prep import Error, Schedule, Unavailable
 from ddpm_prep.v1 import prep_pb2
-from tests.support.harness import Server, array, normal, pixels, tensor, wait_until
+from tests.support.harness import array, normal, pixels, tensor, wait_until
 
 PREDICTION = {"outputs": ["source_prediction"]}
+SEEDS = itertools.count(4000)  # Each call gets its own, so that none is answered from the cache.
 
 
 def passes(prediction):
@@ -20,11 +20,11 @@ def passes(prediction):
     return prediction[:, 0, 0, 0].tolist(), prediction[:, 1, 0, 0].tolist()
 
 
-def start(stub, count, caller_id, name="slow_witness", batch_size=0):
+def start(stub, count, caller_id, name="slow_witness"):
     request = prep_pb2.PrepareRequest(
         images=tensor(normal(count, 3, 2, 2)),
-        seed=0,
-        model={"name": name, "caller_id": caller_id, "batch_size": batch_size},
+        seed=next(SEEDS),
+        model={"name": name, "caller_id": caller_id},
         reply={"outputs": ["OUTPUT_SOURCE_PREDICTION"]},
     )
     return stub.Prepare.future(request, timeout=60)
@@ -57,61 +57,14 @@ def test_one_large_message_is_split(host):
     assert finish(start(host.stub(), 20, "", "witness"))[0] == [8] * 16 + [4] * 4
 
 
-def test_small_pieces_are_joined(occupied):
-    pieces = [start(occupied, 1, "me", batch_size=8) for _ in range(8)]
-    assert len({finish(piece)[1][0] for piece in pieces}) <= 2
-
-
-@pytest.mark.parametrize("caller_ids", [["a", "b", "c"], ["", "", ""]])
-def test_callers_never_share_a_pass(occupied, caller_ids):
-    calls = [start(occupied, 1, caller_id, batch_size=8) for caller_id in caller_ids]
-    assert [finish(call)[0] for call in calls] == [[1]] * 3
+def test_calls_with_other_samples_never_share_a_pass(occupied):
+    calls = [start(occupied, 1, caller_id) for caller_id in ("a", "a", "", "")]
+    assert [finish(call)[0] for call in calls] == [[1]] * 4
 
 
 def test_callers_take_turns(occupied):
     _, numbers = finish(start(occupied, 24, "me"))
     assert np.diff(numbers[::8]).tolist() == [2, 2]
-
-
-def test_a_new_caller_goes_before_the_second_turns_of_others(host, occupied):
-    others = [start(occupied, 16, f"other {n}") for n in range(5)]
-    served = host.metric("model_queue_seconds_count")
-    wait_until(lambda: host.metric("model_queue_seconds_count") >= served + 2)
-    mine = finish(start(occupied, 1, "late"))[1][0]
-    assert mine < min(finish(other)[1][-1] for other in others)
-
-
-def test_ever_new_callers_starve_nobody(host):
-    stub, sent = host.stub(), itertools.count()
-    old = start(stub, 24, "old")
-
-    def come_as_new():
-        while not old.done() and (number := next(sent)) < 30:
-            finish(start(stub, 1, f"new {number}"))
-
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda _: come_as_new(), range(2)))
-    assert np.diff(finish(old)[1][::8]).max() <= 2 * 3  # two rounds
-
-
-def test_callers_take_turns_when_memory_holds_only_one_of_them():
-    model = "--model=m=tests.support.factories:slow_witness,micro_batch=1"
-    with (
-        Server(model, "--device=cpu", "--max-bytes-in-flight=64MiB") as server,
-        ExitStack() as stack,
-    ):
-
-        def stream(side, steps):
-            client = stack.enter_context(server.client(timeout=20))
-            photos = client.upload(pixels(2, 3, side, side))
-            settings = {"batch_size": 1, "seed": 0, "source": "m", "prefetch": 1000}
-            return client.batches(photos, steps=steps, **settings, **PREDICTION)
-
-        next(small := stream(4, None))
-        numbers = sorted(passes(batch.source_prediction)[1][0] for batch in stream(400, 4))
-        assert numbers[-1] - numbers[0] < 20
-        assert next(small).step == 1
-        assert server.metric("calls_total", code="RESOURCE_EXHAUSTED") == 0
 
 
 def test_other_calls_do_not_wait_for_the_model(host, occupied):
@@ -132,26 +85,39 @@ def test_a_call_that_runs_out_of_time_stops_its_work(host):
     assert host.metric("model_samples_total") - before < 200
 
 
-def test_four_trainers_on_one_stream_cost_one(host):
-    def train(batch_size, rank, world_size):
+@pytest.mark.parametrize("kind", ["batches", "prepare_each"])
+def test_four_trainers_with_the_same_samples_cost_one(host, kind):
+    settings = {"seed": next(SEEDS), "source": "slow_witness", **PREDICTION}
+
+    def train(_):
         with host.client() as client:
-            stream = client.batches(
-                client.upload(pixels(10, 3, 4, 4)),
-                batch_size=batch_size,
-                rank=rank,
-                world_size=world_size,
-                **{"seed": 41, "steps": 6, "source": "slow_witness", **PREDICTION},
-            )
+            if kind == "batches":
+                photos = client.upload(pixels(10, 3, 4, 4))
+                stream = client.batches(photos, batch_size=8, steps=3, **settings)
+            else:
+                stream = client.prepare_each([pixels(8, 3, 4, 4)] * 3, **settings)
             return np.stack([batch.source_prediction for batch in stream])
 
     finish(start(host.stub(), 1, "", "witness"))  # Any pass left by an earlier test is now over.
     before = host.metric("model_samples_total"), host.metric("model_seconds_count")
     with ThreadPoolExecutor(4) as pool:
-        runs = list(pool.map(train, [8] * 4, [0] * 4, [1] * 4))
-    assert all(np.array_equal(run, runs[0]) for run in runs)
-    assert np.array_equal(train(4, 1, 2), runs[0][:, 4:])  # Another split finds the same samples.
-    assert host.metric("model_samples_total") - before[0] == 48
-    assert host.metric("model_seconds_count") - before[1] <= 1.2 * 6
+        runs = list(pool.map(train, range(4)))
+    assert all(np.array_equal(run, runs[0]) for run in [*runs, train(0)])
+    assert host.metric("model_samples_total") - before[0] == 24
+    assert host.metric("model_seconds_count") - before[1] == 3
+
+
+def test_a_result_does_not_depend_on_what_was_cached(host):
+    """Another split of the same samples has passes of another size, and so other last bits."""
+    settings = {"seed": next(SEEDS), "steps": 1, "source": "witness", **PREDICTION}
+    with host.client() as client:
+        photos = client.upload(pixels(10, 3, 4, 4))
+        [whole] = client.batches(photos, batch_size=8, **settings)
+        [half] = client.batches(photos, batch_size=4, rank=1, world_size=2, **settings)
+    assert (passes(whole.source_prediction)[0], passes(half.source_prediction)[0]) == (
+        [8] * 8,
+        [4] * 4,
+    )
 
 
 def test_a_trainer_outlives_the_one_whose_call_it_joined(host, occupied):

@@ -35,7 +35,7 @@ def test_a_timeout_says_where_the_time_went_and_throws_no_work_away(host):
     with host.client(timeout=1.5) as client:
         photos = client.upload(IMAGES, conditions={"per_pass": np.full(24, 2.5)})
         stream = client.batches(photos, batch_size=4, seed=70, steps=1, source="sleeper")
-        cause = r"unanswered for \d.\d s; 1 in line .* forward pass takes about [12]\.\d\d s.*raise"
+        cause = r"unanswered for \d.\d s; 1 in the queue .* has run for [12]\.\d\d s and.*raise"
         with pytest.raises(Unavailable, match=cause):
             next(stream)
         assert [batch.step for batch in stream] == [0]

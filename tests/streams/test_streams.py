@@ -325,9 +325,9 @@ def test_break_stops_the_servers_work(host):
     def prefetching():
         return [thread for thread in threading.enumerate() if "ddpm-prep" in thread.name]
 
-    others = prefetching()
     with host.client() as client:
         photos = client.upload(PIXELS)
+        others = prefetching()
         for _ in client.batches(photos, batch_size=8, seed=5, source="slow_witness", prefetch=50):
             passes = host.metric("model_seconds_count")
             break

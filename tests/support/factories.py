@@ -1,5 +1,6 @@
 """Small real models, to host by their factories. Each call gives equal weights."""
 
+import os
 import time
 
 import torch
@@ -53,6 +54,23 @@ class Witness(nn.Module):
         return output
 
 
+class Seated(nn.Module):
+    """Its output depends on the pass, as a GPU's last bits do, and takes as long at any size.
+
+    Channel 0 has the pass's size, and channel 1 the sample's row in it. Channel 2 is x's, shifted.
+    """
+
+    def __init__(self, seconds):
+        super().__init__()
+        self.seconds = seconds
+
+    def forward(self, x, timesteps, shift=None):
+        time.sleep(self.seconds)
+        output = x.clone() if shift is None else x + shift.view(-1, 1, 1, 1)
+        output[:, 0], output[:, 1] = len(x), torch.arange(len(x)).view(-1, 1, 1)
+        return output
+
+
 class Awkward(nn.Module):
     """Writes into its input, and by timestep gives NaN (13), fails (14) or wants a petabyte."""
 
@@ -87,6 +105,13 @@ def tiny():
     return Tiny(), Schedule.linear()
 
 
+def gated():
+    """It is loading until the file $GATE exists."""
+    while not os.path.exists(os.environ["GATE"]):
+        time.sleep(0.05)
+    return tiny()
+
+
 def other_weights():
     return Tiny(seed=1), Schedule.linear()
 
@@ -113,6 +138,14 @@ def witness():
 
 def slow_witness():
     return Witness(0.2), Schedule.linear()
+
+
+def seated():
+    return Seated(0), Schedule.linear()
+
+
+def slow_seated():
+    return Seated(0.03), Schedule.linear()
 
 
 def awkward():

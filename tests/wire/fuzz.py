@@ -21,7 +21,7 @@ from PIL import Image
 from ddpm_prep import Error, Limits, Schedule, load_images
 from ddpm_prep._files import limits
 from ddpm_prep._transport import routes
-from ddpm_prep._transport.cargo import Cargo
+from ddpm_prep._transport.shapes import MessageShapes
 from ddpm_prep._wire import channel, codec, framing
 from ddpm_prep.v1 import prep_pb2
 from ddpm_prep_server.cli import step_files
@@ -29,7 +29,7 @@ from ddpm_prep_server.models import spec
 from ddpm_prep_server.models.host import ModelHost
 from ddpm_prep_server.rpc.gate import Incoming
 from ddpm_prep_server.rpc.service import Service
-from ddpm_prep_server.sharing.admission import Admission, Ticket
+from ddpm_prep_server.sharing.admission import Admission
 from tests.support.harness import normal, pixels
 from tests.support.messages import valid_requests
 from tests.wire.test_malformed import assert_parses_as_stock
@@ -45,8 +45,8 @@ def framing_target():
 
     reply = codec.serialize(prep_pb2.PrepareResponse(), {"x_t": normal(1, 1, 2, 2)}, "batch")
     types = [*map(type, REQUESTS.values()), prep_pb2.PrepareResponse]
-    cargo = Cargo((), (("x_t", (1, 1, 2, 2), np.dtype("f4")),))
-    read = partial(routes.read_reply, routes.Request("Prepare", print, {}, cargo, 0, False))
+    shapes = MessageShapes((), (("x_t", (1, 1, 2, 2), np.dtype("f4")),))
+    read = partial(routes.read_reply, shapes)
     return [*zip(map(parse_as, types), [*SERIALIZED, reply], strict=True), (read, reply)]
 
 
@@ -57,7 +57,7 @@ def service_target():
 
     def call(name):
         def run(raw):
-            incoming = Incoming(name, iter([raw]), str, Ticket(Admission(limits)))
+            incoming = Incoming(name, iter([raw]), str, Admission(limits))
             incoming.largest = limits.max_message_bytes
             return methods[name](incoming)
 

@@ -1,1 +1,1 @@
-"""One batch on its way: the order for it, its pieces, and the Batch that comes of them."""
+"""From a BatchRequest to a Batch: cut it into pieces, download those, and finish the result."""

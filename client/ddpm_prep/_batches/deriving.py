@@ -1,54 +1,45 @@
-"""What a stream need not send over the wire, since the trainer can derive it to the bit."""
+"""Halves a stream's traffic on the wire, by computing some tensors in the client.
 
-from collections.abc import Mapping, Set
+The client has the images already. Given the noise and the source's prediction, it applies the same
+formulas as the server does, and gets x_t, the target and source_x0_hat with the same bits.
+"""
 
-import numpy as np
+from collections.abc import Set
 
-from ddpm_prep._batches.order import Order
-from ddpm_prep._core import formulas
-from ddpm_prep._core.arrays import Kind, TorchKind
-from ddpm_prep._core.formulas import Array
+from ddpm_prep._batches.fetched import Fetched
+from ddpm_prep._batches.request import BatchRequest
+from ddpm_prep._core import dtypes, formulas
+from ddpm_prep._core.formulas import Tensors
 from ddpm_prep._core.schedules.levels import Levels
 
-_DERIVABLE = {"x_t", "target", "source_x0_hat"}
 
-
-def split(order: Order) -> tuple[frozenset[str], Set[str]]:
-    """The tensors to fetch, and those to derive from them."""
-    # Narrowed noise would give another x_t, and two half tensors are no more than one of float32.
-    hosted, narrows = order.denoising.model is not None, order.layout.result != order.layout.working
-    derived = order.remote & (_DERIVABLE if hosted else _DERIVABLE - {"source_x0_hat"})
-    noise_is_target = formulas.TARGET_INPUT.get(order.denoising.prediction_type) == "noise"
-    if noise_is_target and "noise" not in order.remote:
-        derived -= {"target"}
-    fetched = set(order.remote - derived)
-    if order.seed and "target" not in fetched:
+def split(request: BatchRequest) -> tuple[frozenset[str], Set[str]]:
+    """The tensors to fetch, and the tensors to derive from those."""
+    if request.layout.result != request.layout.working:
+        return request.remote, set()  # Rounded noise would give another x_t than the server's.
+    derivable = {"x_t", "target"} | ({"source_x0_hat"} if request.denoising.model else set())
+    derived = request.remote & derivable
+    noise_is_target = formulas.TARGET_INPUT.get(request.denoising.prediction_type) == "noise"
+    if noise_is_target and "noise" not in request.remote:
+        derived -= {"target"}  # It is fetched in place of the noise.
+    fetched = set(request.remote - derived)
+    if request.seed and "target" not in fetched:
         fetched.add("noise")
     if "source_x0_hat" in derived:
         fetched.add("source_prediction")
-    # With nothing to fetch, no server would check the inputs.
-    return (order.remote, set()) if narrows or not fetched else (frozenset(fetched), derived)
+    if not fetched:  # No call would be made, so no server would check the inputs.
+        return request.remote, set()
+    return frozenset(fetched), derived
 
 
-def on_device(kind: Kind) -> bool:
-    """CUDA rounds each of these operations as the CPU does, which other devices do not promise."""
-    return isinstance(kind, TorchKind) and kind.device.type == "cuda"
+def derive(request: BatchRequest, fetched: Fetched, levels: Levels, names: Set[str]) -> Tensors:
+    """The named tensors, for samples that have all that `split` fetches."""
+    working, prediction_type = request.layout.working, request.denoising.prediction_type
+    given, scales = fetched.tensors, levels.scales(working)
+    images = given["latents"] if request.layout.encodes else fetched.images(request)
+    x0 = dtypes.widen_images(images, working)
+    noise = dtypes.cast(given["noise" if "noise" in given else "target"], working)
 
-
-def derive(
-    order: Order, kind: Kind, levels: Levels, given: Mapping[str, Array], names: Set[str]
-) -> dict[str, Array]:
-    """`given` has x0 as `images`, and the tensors that `split` fetches, all of this kind."""
-    working, prediction_type = order.layout.working, order.denoising.prediction_type
-    x0, noise = (
-        kind.cast(given["images"], working),
-        kind.cast(given["noise" if "noise" in given else "target"], working),
-    )
-    if "uint8" in str(given["images"].dtype):
-        # As arrays, or CUDA would multiply by a reciprocal.
-        constants = (np.array(value, working) for value in (formulas.PIXEL_SCALE, 1))
-        x0 = formulas.from_pixels(x0, *map(kind.from_host, constants))
-    scales = [kind.from_host(scale) for scale in levels.scales(working)]
     made = {"x_t": formulas.add_noise(x0, noise, *scales)}
     if "source_x0_hat" in names:
         reconstruct = formulas.RECONSTRUCT[prediction_type]
@@ -56,7 +47,5 @@ def derive(
     if "target" in names and prediction_type in formulas.TARGET:
         made["target"] = formulas.TARGET[prediction_type](x0, noise, *scales)
     elif "target" in names:
-        made["target"] = kind.copy(
-            noise if formulas.TARGET_INPUT[prediction_type] == "noise" else x0
-        )
+        made["target"] = noise if formulas.TARGET_INPUT[prediction_type] == "noise" else x0
     return {name: made[name] for name in names}

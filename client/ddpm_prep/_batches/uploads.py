@@ -8,15 +8,15 @@ from ddpm_prep._batches import pieces
 from ddpm_prep._core import layout
 from ddpm_prep._core.conditioning import Conditioning
 from ddpm_prep._core.image_set import ImageSet
-from ddpm_prep._transport.calls import Caller, Messages
+from ddpm_prep._transport import background
+from ddpm_prep._transport.calls import Caller, StreamedBody
 from ddpm_prep._transport.connection import Connection
-from ddpm_prep._transport.window import run_all
 from ddpm_prep._wire import codec, framing
 from ddpm_prep.errors import TooLarge
 from ddpm_prep.v1 import prep_pb2
 
 _HEADER_BYTES = 2 << 20  # more than the first message needs for its names, shapes and Draw
-# One server may need the set sent this many times within this many steps.
+# If one server needs the set more often than this within this many steps, it keeps evicting it.
 _MAX_UPLOADS, _UPLOAD_SPAN_STEPS = 4, 200
 
 
@@ -27,21 +27,15 @@ class Uploader:
         self._lock = threading.Lock()
 
     def upload(self, connection: Connection) -> None:
-        def send(caller: Caller) -> None:
-            caller.call("UploadPieces", self._messages(None))
-
-        if self.image_set.nbytes < _HEADER_BYTES:
-            send(Caller(connection))
-        else:  # Each piece that leaves counts as progress.
-            run_all(connection, [send])
+        background.run(connection, lambda caller: caller.call("UploadPieces", self._messages(None)))
 
     def upload_and_draw(self, caller: Caller, draw: prep_pb2.DrawRequest, step: int) -> bytes:
-        """The reply to a draw that a server refused for want of the set."""
+        """Send the set along with a draw that a server refused without it. Returns the reply."""
         with self._lock:  # The calls in flight all fail together, and the set need travel once.
             reply = caller.call("UploadPieces", self._messages(draw))
-            # A balancer may have picked a replica that had the set, and with round robin it could
-            # do so every time. So go round until the one that lacks it is found, or one comes up
-            # twice.
+            # A load balancer may have sent that to a replica which had the set already, and with
+            # round robin it might do so every time. So upload again until a replica stores the
+            # set, or until one answers for the second time.
             latest, seen = self._count(reply, step), set()
             while not latest.stored and latest.server_id not in seen:
                 seen.add(latest.server_id)
@@ -49,6 +43,7 @@ class Uploader:
         return reply
 
     def _count(self, reply: bytes, step: int) -> prep_pb2.UploadPiecesResponse:
+        """Read an upload's reply, and stop a stream that would upload for ever."""
         response, _ = framing.decode(prep_pb2.UploadPiecesResponse, reply)
         if response.stored:
             steps = self._steps[response.server_id]
@@ -61,7 +56,7 @@ class Uploader:
                 )
         return response
 
-    def _messages(self, draw: prep_pb2.DrawRequest | None) -> bytes | Messages:
+    def _messages(self, draw: prep_pb2.DrawRequest | None) -> bytes | StreamedBody:
         image_set = self.image_set
         image_bytes = image_set.nbytes // len(image_set) + image_set.prompt_bytes
         size = pieces.safe_size(image_bytes)
@@ -77,11 +72,11 @@ class Uploader:
 
         if size >= len(image_set):  # gRPC sends a lone message without a thread.
             return next(make())
-        return Messages(make, size * image_bytes + _HEADER_BYTES)
+        return StreamedBody(make, size * image_bytes + _HEADER_BYTES)
 
 
 def _describe(piece: prep_pb2.UploadRequest, image_set: ImageSet, rows: slice) -> None:
-    """All of these rows but their images."""
+    """Fill in the conditions and prompts of these rows."""
     trainer = image_set.for_trainer[rows]
     codec.write_conditions(piece.conditions, trainer.arrays)
     piece.prompts.extend(trainer.prompts or ())

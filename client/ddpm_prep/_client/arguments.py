@@ -1,12 +1,12 @@
-"""Reads the arguments of `prepare` and `reconstruct` into an order."""
+"""Reads the arguments of `prepare` and `reconstruct` into a request."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 from ddpm_prep._batches import branches
-from ddpm_prep._batches.order import Order
+from ddpm_prep._batches.request import BatchRequest
 from ddpm_prep._client.catalog import Catalog
 from ddpm_prep._core import arrays, dtypes, formulas, layout, rules
 from ddpm_prep._core.conditioning import UNCONDITIONED, Conditioning, read_conditions, read_prompts
@@ -35,6 +35,7 @@ class Arguments:
     alpha_bar_t: Any = None
     timesteps: Any = None
     timestep_weights: Any = None
+    timestep_range: Sequence[int] | None = None
     schedule: Schedule | None = None
     source: Any = None
     adapted: Any = None
@@ -48,7 +49,7 @@ class Arguments:
     device: Any = None
 
 
-def read_order(given: Arguments, catalog: Catalog, history: StepHistory) -> Order:
+def read_order(given: Arguments, catalog: Catalog, history: StepHistory) -> BatchRequest:
     name, batch = ("images", given.images) if given.x_t is None else ("x_t", given.x_t)
     inputs = {name: catalog.read_batch(name, batch)}
     count, seed = len(inputs[name]), None
@@ -74,32 +75,52 @@ def read_order(given: Arguments, catalog: Catalog, history: StepHistory) -> Orde
     for name, prediction in predictions.items():
         inputs[name] = rules.mean_channels(name.partition("_")[0], prediction, chosen.shape)
 
-    levels = weights = None
+    levels = weights = entries = None
     draws = seed is not None and given.alpha_bar_t is None and given.timesteps is None
-    rules.check_weights_are_used(given.timestep_weights is not None, draws)
     if draws:
-        weights = denoising.choices(weights=given.timestep_weights).weights
+        choices = denoising.choices(*start_and_stop(given.timestep_range), given.timestep_weights)
+        weights = choices.weights
+        entries = None if given.timestep_range is None else choices.entries
     else:
+        rules.check_nothing_to_draw(
+            timestep_weights=given.timestep_weights is not None,
+            timestep_range=given.timestep_range is not None,
+        )
         levels = denoising.levels(count, given.alpha_bar_t, given.timesteps)
 
-    return Order(
-        denoising,
-        chosen,
-        arrays.kind_of(batch) if given.device is None else arrays.kind_on(given.device),
-        remote,
-        seed,
-        given.step if seed else None,
-        embeddings,
-        None,
-        inputs,
-        levels,
-        weights,
-        *_read_conditioning(given, denoising, count),
-        local,
+    for_trainer, for_source = _read_conditioning(given, denoising, count)
+    return BatchRequest(
+        denoising=denoising,
+        layout=chosen,
+        kind=arrays.kind_of(batch) if given.device is None else arrays.kind_on(given.device),
+        remote=remote,
+        seed=seed,
+        step=given.step if seed else None,
+        embeddings=embeddings,
+        inputs=inputs,
+        levels=levels,
+        timestep_weights=weights,
+        timestep_range=entries,
+        for_trainer=for_trainer,
+        for_source=for_source,
+        local=local,
     )
 
 
-@lru_cache(layout.REMEMBERED)
+def start_and_stop(timestep_range: Sequence[int] | None) -> tuple[int, int | None]:
+    if timestep_range is None:
+        return 0, None
+    if isinstance(timestep_range, range) and timestep_range.step == 1:
+        return timestep_range.start, timestep_range.stop
+    if not isinstance(timestep_range, tuple | list) or len(timestep_range) != 2:
+        raise InvalidInput(
+            f"timestep_range is {rules.brief(timestep_range)}; it must be (start, stop)"
+        )
+    start, stop = (rules.integer("a bound of timestep_range", bound) for bound in timestep_range)
+    return start, stop
+
+
+@lru_cache(layout.CACHED_LAYOUTS)
 def choose_layout(
     inputs: layout.Forms,
     model: ModelInfo | None,
@@ -112,7 +133,7 @@ def choose_layout(
 ) -> tuple[Layout, frozenset[str]]:
     """The layout, and the tensors that have to come from the server."""
     chosen, held = Layout.read(inputs, model, asked), {name for name, _, _ in inputs}
-    default, remote = chosen.offer(held, seeded, bool(model))
+    default, remote = chosen.offer(held, seeded, model)
     if formulas.TARGET_INPUT.get(prediction_type) in held - (
         {"images"} if chosen.encodes else set()
     ):
@@ -121,7 +142,7 @@ def choose_layout(
     possible |= {f"{branch}_{part}" for branch in local for part in ("prediction", "x0_hat")}
     if chosen.encodes or ("images" in held and not chosen.pixel_shape):
         possible.add("pixels")
-    wanted = layout.choose(outputs, default, possible)
+    wanted = layout.choose(outputs, default, possible, model)
     lacking = set(wanted & remote - held)
     if "images" in held and (local or not lacking):
         lacking.add("x_t")

@@ -1,6 +1,7 @@
 """`Client.audit`: sends a saved step in pieces, and joins the reports."""
 
 from collections.abc import Callable, Mapping
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from ddpm_prep._core.info import LEAST_LIMITS, Info
 from ddpm_prep._core.schedules.levels import Levels
 from ddpm_prep._core.schedules.schedule import Schedule
 from ddpm_prep._files.images import read_pictures
-from ddpm_prep._transport.calls import Caller
+from ddpm_prep._transport import background
 from ddpm_prep._transport.connection import Connection
 from ddpm_prep._wire import codec, framing
 from ddpm_prep.errors import InvalidInput
@@ -53,7 +54,7 @@ def audit(
     is_small = count <= pieces.largest_size(sample_bytes, LEAST_LIMITS)
     size = count if is_small else pieces.largest_size(sample_bytes, info().limits)
     for rows in layout.cut(count, size):
-        reply = Caller(connection).call("Audit", _request(step, rows))
+        reply = background.run(connection, methodcaller("call", "Audit", _request(step, rows)))
         response, _ = framing.decode(audit_pb2.AuditResponse, reply)
         reports.append(read_report(response))
         digests += response.noise_digests

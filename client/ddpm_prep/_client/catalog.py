@@ -10,7 +10,7 @@ from ddpm_prep._core import arrays, rules
 from ddpm_prep._core.formulas import HostArray
 from ddpm_prep._core.info import Info, Limits, ModelInfo
 from ddpm_prep._files.images import read_pictures
-from ddpm_prep._transport import asking
+from ddpm_prep._transport import server_info
 from ddpm_prep._transport.connection import Connection
 from ddpm_prep.errors import TooLarge
 
@@ -24,7 +24,7 @@ class Catalog:
         self._models: dict[str, tuple[ModelInfo, Embeddings | None]] = {}
 
     def info(self) -> Info:
-        info = asking.ask(self._connection)
+        info = server_info.ask(self._connection)
         self._has_asked = True
         return info
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 from ddpm_prep._audit.report import Report
-from ddpm_prep._batches.assembly import fetch_now
 from ddpm_prep._batches.batch import Batch
+from ddpm_prep._batches.download import fetch_now
 from ddpm_prep._batches.uploads import Uploader
 from ddpm_prep._client import audits
-from ddpm_prep._client.arguments import Arguments, choose_layout, read_order
+from ddpm_prep._client.arguments import Arguments, choose_layout, read_order, start_and_stop
 from ddpm_prep._client.catalog import Catalog
 from ddpm_prep._client.items import MAX_BATCH_SIZE, ItemReader
 from ddpm_prep._core import arrays, dtypes, rules
@@ -30,6 +30,7 @@ from ddpm_prep._streams.plan import Plan
 from ddpm_prep._streams.prefetch import Prefetcher
 from ddpm_prep._streams.ranks import StepHistory, find_share
 from ddpm_prep._streams.stream import BatchStream
+from ddpm_prep._transport import background
 from ddpm_prep._transport.connection import Connection, check_process, tls_credentials
 from ddpm_prep._wire import channel
 from ddpm_prep._wire.channel import PathLike
@@ -101,6 +102,7 @@ class Client:
         alpha_bar_t: Any = None,
         timesteps: Any = None,
         timestep_weights: Any = None,
+        timestep_range: Sequence[int] | None = None,
         schedule: Schedule | None = None,
         source: Any = None,
         adapted: Any = None,
@@ -123,11 +125,13 @@ class Client:
             alpha_bar_t, timesteps: One of them, with one value or one per sample. With a seed and
                 neither, the timesteps are drawn.
             timestep_weights: The relative chance of drawing each entry of the schedule.
+            timestep_range: The entries to draw from, as (start, stop) with stop excluded.
             schedule: What timesteps mean. A hosted model brings its own.
             source, adapted: A prediction, or a callable `f(x_t, timesteps, **conditions)`.
                 `source` may also name a hosted model.
             prediction_type: The default is the schedule's, else "epsilon".
-            conditions: Arrays with one row per sample, passed to the denoisers by keyword.
+            conditions: Keyword arguments for the denoisers. Each is an array with one row per
+                sample, or a number for all samples.
             prompts: One string or one per sample, which a hosted pipeline embeds as conditions.
             source_conditions, source_prompts: What the source gets in place of those two.
             outputs: The tensors to fetch. The default is x_t, each branch's x0_hat, and the
@@ -147,6 +151,7 @@ class Client:
                 alpha_bar_t=alpha_bar_t,
                 timesteps=timesteps,
                 timestep_weights=timestep_weights,
+                timestep_range=timestep_range,
                 schedule=schedule,
                 source=source,
                 adapted=adapted,
@@ -166,7 +171,7 @@ class Client:
         items: Iterable[Any],
         *,
         arguments: Callable[[Any], Mapping[str, Any]] | None = None,
-        prefetch: int = 2,
+        prefetch: int | None = None,
         seed: int | None = None,
         batch_size: int | None = None,
         rank: int | None = None,
@@ -178,7 +183,8 @@ class Client:
         Args:
             items: This rank's DataLoader, or any iterable. Only the thread that loops advances it.
             arguments: Gives the keywords of `prepare` that vary. Without it an item is `images`.
-            prefetch: How many items to pull ahead of the one that the trainer has.
+            prefetch: How many items to pull ahead of the one that the trainer has. The default is
+                2, or two blocks if the model has `look_ahead`. A block has at most this many.
             seed: The same on every rank. Leave it out if the items bring their noise.
             batch_size: The most samples in an item, which positions count in. 65536 by default.
             rank, world_size: The default is torch.distributed's, else RANK and WORLD_SIZE.
@@ -188,12 +194,11 @@ class Client:
             isinstance(items, Iterable) or hasattr(items, "__getitem__")
         ):
             raise InvalidInput(f"items is a {type(items).__name__}; it must be iterable, by batch")
-        prefetch = rules.integer("prefetch", prefetch, 1)
+        ahead = Prefetcher(self._connection, prefetch, equal_steps=False)
         seed = None if seed is None else rules.seed(seed)
         size = MAX_BATCH_SIZE if batch_size is None else batch_size
         share = find_share(rules.integer("batch_size", size, 1, MAX_BATCH_SIZE), rank, world_size)
         reader = ItemReader(self._catalog, arguments, keywords, seed, share.batch_size, share.rank)
-        ahead = Prefetcher(self._connection, prefetch, exact=True)
         stream = LoaderStream(ahead, items, share, reader)
         self._streams.add(stream)
         return stream
@@ -275,7 +280,7 @@ class Client:
         shared_timestep: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
-        prefetch: int = 2,
+        prefetch: int | None = None,
         device: Any = None,
         outputs: Iterable[str] | None = None,
         dtype: Any = None,
@@ -291,7 +296,7 @@ class Client:
             timestep_range: (start, stop), with stop excluded. The default is the whole schedule.
             shared_timestep: One timestep for each global batch, not for each sample.
             rank, world_size: The default is torch.distributed's, else RANK and WORLD_SIZE.
-            prefetch: How many finished batches to keep ready.
+            prefetch: How many finished batches to keep ready. The default is as in `prepare_each`.
             device: Yield torch tensors there. The default is the kind that was uploaded.
             schedule, timestep_weights, outputs, dtype: As in `prepare`.
         """
@@ -322,13 +327,15 @@ class Client:
             read_outputs(outputs),
             None if dtype is None else dtypes.float_dtype(dtype),
         )
+        if flip:
+            layout.check_can_flip(model)
         plan = Plan(
             image_set=image_set,
             share=share,
             seed=rules.seed(seed),
             denoising=denoising,
             flip=bool(flip),
-            choices=denoising.choices(*_start_and_stop(timestep_range), timestep_weights),
+            choices=denoising.choices(*start_and_stop(timestep_range), timestep_weights),
             shared_timestep=bool(shared_timestep),
             layout=layout,
             remote=remote,
@@ -336,13 +343,35 @@ class Client:
             embeddings=embeddings,
         )
         stream = BatchStream(
-            Prefetcher(self._connection, rules.integer("prefetch", prefetch, 1), exact=False),
+            Prefetcher(self._connection, prefetch, equal_steps=True),
             plan,
             rules.integer("start_step", start_step),
             None if steps is None else rules.integer("steps", steps),
         )
         self._streams.add(stream)
         return stream
+
+    def embed(
+        self, prompts: str | Iterable[str], *, source: str, device: Any = None
+    ) -> dict[str, Any]:
+        """A hosted pipeline's embeddings, named as in `batch.conditions`, with a row per prompt.
+
+        They are NumPy arrays, or torch tensors if `device` is given.
+        """
+        model, embeddings = self._catalog.model(str(source))
+        Denoising.read(None, None, model).check_takes_prompts(True)
+        given = list(prompts) if isinstance(prompts, Iterator) else prompts
+        count = len(given) if isinstance(given, Sized) and not isinstance(given, str) else 1
+        texts = read_prompts("prompts", given, count) if count else None
+        if not (texts and embeddings):
+            raise InvalidInput("prompts is empty; give at least one")
+        fetched = background.run(
+            self._connection, lambda caller: embeddings.fetch(caller, self._caller_id, texts)
+        )
+        embeddings.warn_if_cut()
+        kind = arrays.NUMPY if device is None else arrays.kind_on(device)
+        with kind.lasting():
+            return embeddings.stack(texts, fetched, kind)
 
     def audit(
         self,
@@ -388,16 +417,3 @@ class Client:
         # Each thread takes its own turns at a model, as each stream does.
         caller_id = f"{self._caller_id}-{threading.get_ident():x}" if order.denoising.model else ""
         return fetch_now(self._connection, order, caller_id)
-
-
-def _start_and_stop(timestep_range: Sequence[int] | None) -> tuple[int, int | None]:
-    if timestep_range is None:
-        return 0, None
-    if isinstance(timestep_range, range) and timestep_range.step == 1:
-        return timestep_range.start, timestep_range.stop
-    if not isinstance(timestep_range, tuple | list) or len(timestep_range) != 2:
-        raise InvalidInput(
-            f"timestep_range is {rules.brief(timestep_range)}; it must be (start, stop)"
-        )
-    start, stop = (rules.integer("a bound of timestep_range", bound) for bound in timestep_range)
-    return start, stop

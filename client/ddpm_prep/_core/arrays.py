@@ -77,16 +77,23 @@ class Kind:
 class TorchKind(Kind):
     def from_host(self, array: HostArray) -> Array:
         torch = sys.modules["torch"]
-        if array.dtype == BFLOAT16:
-            tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-        elif array.dtype == FLOAT64 and self.device.type == "mps":  # which has no float64
-            tensor = torch.from_numpy(array).float()
-        else:
-            tensor = torch.from_numpy(array)
+        if array.dtype == BFLOAT16:  # NumPy's is not one that torch knows.
+            return self.from_host(array.view(np.int16)).view(torch.bfloat16)
         if self.device.type == "cuda" and array.nbytes <= _MAX_PINNED_BYTES:
-            with torch.cuda.device(self.device):  # or each rank would open a context on GPU 0
-                tensor = tensor.pin_memory()
-        return tensor.to(self.device, non_blocking=self.device.type == "cuda")
+            return self._pinned_copy(array).to(self.device, non_blocking=True)
+        if array.dtype == FLOAT64 and self.device.type == "mps":  # which has no float64
+            array = array.astype(FLOAT32)
+        return torch.from_numpy(array).to(self.device)
+
+    def _pinned_copy(self, array: HostArray) -> Array:
+        """NumPy makes the copy. torch would wake all its threads for it, which takes far longer."""
+        torch = sys.modules["torch"]
+        with torch.cuda.device(self.device):  # or each rank would open a context on GPU 0
+            pinned = torch.empty(
+                array.shape, dtype=getattr(torch, array.dtype.name), pin_memory=True
+            )
+        pinned.numpy()[...] = array
+        return pinned
 
     def adopt(self, array: Array) -> Array:
         if not isinstance(array, sys.modules["torch"].Tensor):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sized
+import numbers
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +23,12 @@ Prompts = tuple[str, ...]
 class Conditioning:
     arrays: Mapping[str, HostArray] = field(default_factory=dict)
     prompts: Prompts | None = None
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Conditioning]) -> Conditioning:
+        """The parts must have the same names, and either all have prompts or none."""
+        joined = {n: np.concatenate([part.arrays[n] for part in parts]) for n in parts[0].arrays}
+        return cls(joined, tuple(text for part in parts for text in part.prompts or ()) or None)
 
     def __getitem__(self, rows: slice | HostArray) -> Conditioning:
         prompts = self.prompts
@@ -52,7 +59,11 @@ def read_conditions(name: str, conditions: Mapping[str, Any] | None, count: int)
         raise InvalidInput(
             f"{name} is a {type(conditions).__name__}; it must map keyword names to arrays"
         )
-    values = {key: arrays.to_host(f"{name}[{key!r}]", rows) for key, rows in conditions.items()}
+    values: Tensors = {}
+    for key, rows in conditions.items():
+        if isinstance(rows, numbers.Real):  # the same for every sample
+            rows = np.full(count, rows, np.float32 if type(rows) is float else None)
+        values[key] = arrays.to_host(f"{name}[{key!r}]", rows)
     rules.check_conditions(name, values, count)
     return values
 

@@ -18,6 +18,8 @@ from ddpm_prep._core.schedules.levels import Levels, PerSample
 from ddpm_prep._core.schedules.schedule import FlowSchedule, Schedule
 from ddpm_prep.errors import InvalidInput
 
+# SDXL's and Flux's conditions that have a default, which would hide that they were left out.
+_BESIDE_THE_PROMPT = ("time_ids", "guidance")
 _NO_SIGNAL = "epsilon prediction cannot recover x0 there, so use v_prediction or sample"
 
 
@@ -149,9 +151,16 @@ class Denoising(NamedTuple):
         conditions: Mapping[str, HostArray] | None,
         prompts: Prompts | None,
     ) -> Conditioning:
-        """What the source gets: its own conditions and prompts, or else the trainer's."""
-        self.check_takes_prompts(bool(prompts or trainer.prompts))
-        if self.model and conditions and (prompts or trainer.prompts):
+        """What the source gets: its own conditions and prompts, or else the trainer's.
+
+        A source with text of its own still gets the trainer's picture size and guidance.
+        """
+        has_prompts = bool(prompts or trainer.prompts)
+        self.check_takes_prompts(has_prompts)
+        if conditions is not None and (has_prompts or "encoder_hidden_states" in conditions):
+            shared = {n: trainer.arrays[n] for n in _BESIDE_THE_PROMPT if n in trainer.arrays}
+            conditions = shared | dict(conditions)
+        if self.model and conditions and has_prompts:
             embedded = {*self.model.required_conditions} - {"time_ids"}
             if (both := embedded & conditions.keys()) and prompts:
                 raise InvalidInput(

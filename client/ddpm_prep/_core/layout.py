@@ -1,7 +1,7 @@
 """Which tensors a call gives, in what shape and type.
 
-That follows from the forms of its inputs and not from their values. A trainer's steps have the same
-forms, so both sides work a layout out once and remember it.
+That follows from the shapes and types of its inputs (their forms), and not from their values. A
+trainer's steps have the same forms, so both sides cache layouts.
 """
 
 from __future__ import annotations
@@ -17,10 +17,19 @@ from ddpm_prep._core.formulas import HostArray
 from ddpm_prep._core.info import ModelInfo
 from ddpm_prep.errors import InvalidInput
 
-REMEMBERED = 256  # layouts, which is room for a loader's aspect-ratio buckets
+CACHED_LAYOUTS = 256  # That is room for a loader's aspect-ratio buckets
 
 Shape = tuple[int, ...]
 Forms = tuple[tuple[str, Shape, DType], ...]  # of a call's inputs, with the images or x_t first
+
+SOURCE_OUTPUTS = frozenset({"source_prediction", "source_x0_hat", "source_pixels"})
+
+
+class Padding(NamedTuple):
+    """Rows around a message's samples that give a forward pass the size of their whole block."""
+
+    before: int = 0
+    after: int = 0
 
 
 class Offer(NamedTuple):
@@ -66,13 +75,19 @@ class Layout:
                 _check_pixels(model, channels, height, width, factor * model.size_multiple)
                 channels, height, width = model.channels, height // factor, width // factor
             pixels = model.pixel_channels, height * factor, width * factor
+        elif model and model.takes_latents and dtype == UINT8:
+            raise InvalidInput(
+                f"{first} is uint8, which stands for pixels, but model {model.name!r} takes "
+                "latents and is hosted without a VAE; encode the pictures, and send the latents"
+            )
         shape = count, channels, height, width
         for name, its_shape, _ in others:
             if name == "noise":
                 rules.check_noise(its_shape, shape, encodes)
         return cls(shape, working, asked, pixels, encodes)
 
-    def offer(self, inputs: Collection[str], seeded: bool, hosted: bool) -> Offer:
+    def offer(self, inputs: Collection[str], seeded: bool, model: ModelInfo | None) -> Offer:
+        hosted = model is not None and not model.lacks_denoiser
         default = {
             "latents": self.encodes,
             "x_t": "images" in inputs,
@@ -84,9 +99,22 @@ class Layout:
             "target": "images" in inputs,
             "noise": seeded,
             "source_prediction": hosted,
-            "source_pixels": self.pixel_shape is not None,
+            "source_pixels": hosted and self.pixel_shape is not None,
         }
         return Offer({n for n in default if default[n]}, {n for n in possible if possible[n]})
+
+    @property
+    def has_source_output(self) -> bool:
+        """Without one, a hosted denoiser need not run."""
+        return not SOURCE_OUTPUTS.isdisjoint(self.outputs)
+
+    def check_can_flip(self, model: ModelInfo | None) -> None:
+        if model and (model.takes_latents or self.pixel_shape) and not self.encodes:
+            raise InvalidInput(
+                f"flip is set, but the images are latents of model {model.name!r}, and mirrored "
+                "latents are not those of the mirrored picture; upload pixels, or the latents of "
+                "both versions"
+            )
 
     def shape_of(self, output: str) -> Shape:
         if output == "source_pixels" and self.pixel_shape:
@@ -112,9 +140,14 @@ def read_outputs(outputs: Iterable[str] | None) -> tuple[str, ...] | None:
 
 
 def choose(
-    outputs: Collection[str] | None, default: Set[str], possible: Set[str]
+    outputs: Collection[str] | None, default: Set[str], possible: Set[str], model: ModelInfo | None
 ) -> frozenset[str]:
     for name in outputs or ():
+        if model and model.lacks_denoiser and name in SOURCE_OUTPUTS:
+            raise InvalidInput(
+                f"outputs has {name!r}, but model {model.name!r} is hosted with denoiser=false, "
+                "so it only encodes pictures and prompts"
+            )
         if name not in possible:
             raise InvalidInput(
                 f"outputs has {rules.brief(name)}; "

@@ -76,6 +76,18 @@ def check_scaled(images: HostArray, describe: Callable[[int], str]) -> None:
             )
 
 
+def check_not_rgba(latents: HostArray, describe: Callable[[int], str]) -> None:
+    """Latents may have four channels too, but are not within -1..1 with an opaque pixel."""
+    if latents.shape[1] == 4:
+        is_picture = np.abs(latents).max(axis=(1, 2, 3)) <= 1
+        is_picture &= latents[:, 3].max(axis=(1, 2)) == 1
+        if is_picture[row := int(is_picture.argmax())]:
+            raise InvalidInput(
+                f"images has an RGBA picture in {describe(row)}, but four channels of floats are "
+                "taken as latents; give 3 channels of pixels, as channels=3 in load_images does"
+            )
+
+
 def check_can_flip(shape: Sequence[int]) -> None:
     """The formulas work on any layout, but mirroring a channels-last image swaps its colours."""
     if shape[3] <= 4 and min(shape[1:3]) >= 8:
@@ -99,12 +111,14 @@ def check_noise(shape: Sequence[int], of_x0: Sequence[int], encodes: bool) -> No
     check_same_shape("noise", shape, "the images' latents" if encodes else "images", of_x0)
 
 
-def check_weights_are_used(has_weights: bool, draws_timesteps: bool) -> None:
-    if has_weights and not draws_timesteps:
-        raise InvalidInput(
-            "timestep_weights was given, but no timestep is drawn: that takes a seed, and neither "
-            "timesteps nor alpha_bar_t"
-        )
+def check_nothing_to_draw(**settings_given: bool) -> None:
+    """For a call that draws no timestep, refuse the settings that say how to draw one."""
+    for name, is_given in settings_given.items():
+        if is_given:
+            raise InvalidInput(
+                f"{name} was given, but no timestep is drawn: that takes a seed, and neither "
+                "timesteps nor alpha_bar_t"
+            )
 
 
 def check_some_branch(has_branch: bool) -> None:

@@ -1,80 +1,240 @@
-"""Fetches the orders of a stream's next steps in the background."""
+"""Downloads a stream's next steps in the background, in blocks if its model takes them.
 
+Ctrl-C can interrupt any line here. So each change is one assignment, and `take` works out what is
+left to do from the steps that it holds.
+"""
+
+from __future__ import annotations
+
+import itertools
 import os
 import time
-import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from ddpm_prep._batches.assembly import Assembly
+from ddpm_prep._batches import blocks
 from ddpm_prep._batches.batch import Batch
-from ddpm_prep._batches.order import Order
-from ddpm_prep._transport import asking
+from ddpm_prep._batches.download import Download
+from ddpm_prep._batches.fetched import Fetched
+from ddpm_prep._batches.finishing import finish
+from ddpm_prep._batches.request import BatchRequest
+from ddpm_prep._core import rules
+from ddpm_prep._core.info import Limits
+from ddpm_prep._core.layout import Padding
+from ddpm_prep._streams import rounds
+from ddpm_prep._streams.rounds import Member, Round
+from ddpm_prep._transport import server_info
+from ddpm_prep._transport.background import CALLS_IN_FLIGHT, Task, TaskQueue
 from ddpm_prep._transport.connection import Connection
-from ddpm_prep._transport.window import WIDTH, Task, Window
-from ddpm_prep.errors import TooLarge
+from ddpm_prep.errors import Busy, Error, InvalidInput, OutOfMemory, TooLarge
+
+_DEFAULT_PREFETCH = 2
+
+RequestOf = Callable[[int], BatchRequest | None]  # a step's request, or None if there is none
+
+
+@dataclass(eq=False)
+class _Block:
+    """The download of one or more steps."""
+
+    rows: dict[int, slice]  # each step's samples in `fetched`
+    limits: Limits  # those that its pieces were cut for
+    fetched: Fetched
+    tasks: list[Task[None]]
+
+    @property
+    def has_failed(self) -> bool:
+        return any(task.error for task in self.tasks)
+
+
+@dataclass(eq=False)
+class _Step:
+    request: BatchRequest
+    round: Round  # up to and including this step
+    ends_round: bool
+    padding: Padding | None = None  # its place in its block, once its round has ended
+    goes_alone: bool = False  # Its block was refused, and the fault may be another step's.
+    block: _Block | None = None
 
 
 class Prefetcher:
-    """Its threads hold no reference to it, so dropping it cancels their calls."""
+    """Dropping it cancels its calls.
 
-    def __init__(self, connection: Connection, depth: int, exact: bool) -> None:
-        """Unless `depth` is exact, batches of few pieces go further ahead, to fill the window."""
-        self._connection, self._depth = connection, depth
-        self._spare_calls = 0 if exact else WIDTH - 1
-        self._caller_id = os.urandom(16).hex()  # Each stream takes its own turns at a model.
-        self._limits = connection.limits  # those that the step in hand was cut for
+    `prefetch` is how many steps it may read ahead. None means two, or two rounds if that is more.
+
+    A stream over an image set has `equal_steps`. Its rounds start at fixed step numbers. And since
+    reading ahead costs it nothing, it reads further if that keeps more calls in flight.
+    """
+
+    def __init__(self, connection: Connection, prefetch: int | None, *, equal_steps: bool) -> None:
+        if prefetch is not None:
+            prefetch = rules.integer("prefetch", prefetch, 1)
         self.seconds_waiting = 0.0
-        self._open()
+        self._connection, self._prefetch, self._equal_steps = connection, prefetch, equal_steps
+        self._depth = prefetch or _DEFAULT_PREFETCH
+        self._caller_id = os.urandom(16).hex()  # Each stream takes its own turns at a model.
+        self._steps: dict[int, _Step] = {}
+        self._resumed_round: Round = ()
+        self._queue = TaskQueue(first_alone=True)
+        self._is_closed = False
 
-    def _open(self) -> None:
-        self._window = Window(self._connection, first_alone=True)
-        self._ahead: dict[int, tuple[Assembly, list[Task]]] = {}
-        self.close = weakref.finalize(self, self._window.close)
+    def take(self, step: int, request_of: RequestOf) -> Batch | None:
+        """A step's batch, with the next ones under way. None if the step has no request.
 
-    def take(self, step: int, order_of: Callable[[int], Order | None]) -> Batch | None:
-        """A step's batch, with the next ones under way. None, like its order, past the end.
-
-        After any error or interrupt, the same call goes on from what has been done.
+        After an error or Ctrl-C, the same call goes on from what has been done. A step is kept
+        until a later one is taken, in case its batch never reached the trainer.
         """
-        try:
-            return self._take(step, order_of)
-        except TooLarge:
-            if not asking.are_outdated(self._connection, self._limits):
-                raise
-        self.clear()
-        return self._take(step, order_of)
+        while True:
+            self._read_ahead(step, request_of)
+            if step not in self._steps:
+                return None
+            current = self._steps[step]
+            block = current.block
+            assert block
+            try:
+                self._wait(block)
+            except Error as error:
+                if not self._drop_failed(block, error):
+                    raise _for_a_stream(error) from None
+            else:
+                return finish(current.request, block.fetched[block.rows[step]])
 
-    def _take(self, step: int, order_of: Callable[[int], Order | None]) -> Batch | None:
-        later, depth = step, self._depth
-        while later <= step + depth and (later in self._ahead or self._start(later, order_of)):
-            depth = self._depth + self._spare_calls // len(self._ahead[later][1])
-            later += 1
-        if step not in self._ahead:
-            return None
-        assembly, tasks = self._ahead[step]
-        self._limits = assembly.limits
-        began = time.perf_counter()
-        try:
-            self._window.wait(tasks)
-        finally:
-            self.seconds_waiting += time.perf_counter() - began
-            if any(task.done.done() and task.done.exception() for task in tasks):
-                del self._ahead[step]
-        batch = assembly.finish()
-        del self._ahead[step]
-        return batch
+    def round_before(self, step: int) -> Round:
+        """The steps before `step` in its round. Pass them to `clear` to resume at that step."""
+        if step in self._steps:
+            return self._steps[step].round[:-1]
+        if previous := self._steps.get(step - 1):
+            return () if previous.ends_round else previous.round
+        return () if self._steps else self._resumed_round
 
     def forget(self, step: int) -> None:
-        self._ahead.pop(step, None)
+        """Drop a step that is to be skipped. It keeps its place in its round."""
+        if step in self._steps:
+            self._steps[step].block = None
 
-    def clear(self) -> None:
-        """Cancel and forget every step. A prefetcher that was closed stays so."""
-        if self._ahead and self.close.alive:
-            self.close()
-            self._open()
+    def clear(self, round_so_far: Round = ()) -> None:
+        """Cancel and forget every step. The next step that is taken continues `round_so_far`."""
+        self._resumed_round = round_so_far
+        if self._steps and not self._is_closed:
+            old_queue = self._queue
+            self._steps, self._queue = {}, TaskQueue(first_alone=True)
+            old_queue.close()
 
-    def _start(self, step: int, order_of: Callable[[int], Order | None]) -> bool:
-        if order := order_of(step):
-            assembly = Assembly(self._connection, order, self._caller_id)
-            self._ahead[step] = assembly, [self._window.submit(work) for work in assembly.works()]
-        return order is not None
+    def close(self) -> None:
+        self._is_closed = True
+        self._queue.close()
+        for kept in list(self._steps.values()):
+            kept.block = None
+
+    def _read_ahead(self, step: int, request_of: RequestOf) -> None:
+        """Get the requests from `step` on, and start each block whose round is complete."""
+        open_round: list[int] = []
+        for later in itertools.count(step):
+            if later > step + self._depth + self._spare_steps(step) and step not in open_round:
+                break
+            if later not in self._steps and (request := request_of(later)):
+                self._steps[later] = self._add_to_round(later, request)
+            if later in self._steps:
+                open_round.append(later)
+            elif open_round:  # The stream or the epoch ends here, or an item has failed.
+                self._steps[later - 1].ends_round = True
+            if open_round and self._steps[open_round[-1]].ends_round:
+                self._start_round(open_round)
+                open_round = []
+            if later not in self._steps:
+                break
+        if step in self._steps:
+            for earlier in [each for each in self._steps if each < step]:
+                del self._steps[earlier]
+
+    def _spare_steps(self, step: int) -> int:
+        block = self._steps[step].block if step in self._steps else None
+        return (CALLS_IN_FLIGHT - 1) // len(block.tasks) if self._equal_steps and block else 0
+
+    def _add_to_round(self, step: int, request: BatchRequest) -> _Step:
+        wanted = blocks.samples_wanted(request)
+        member = Member(blocks.key_of(request) if wanted else "", request.size)
+        if self._equal_steps:
+            steps = rounds.equal_steps(request.size, wanted if member.key else 0, self._prefetch)
+            members = (member,) * (step % steps + 1)
+        else:
+            members = (*self.round_before(step), member)
+        if self._prefetch is None:  # One round is under way while the trainer uses the one before.
+            self._depth = max(self._depth, 2 * len(members) - 1)
+        return _Step(request, members, rounds.is_complete(members, wanted, self._prefetch))
+
+    def _start_round(self, numbers: list[int]) -> None:
+        """Start the download of each of these steps that has none."""
+        whole_round = self._steps[numbers[-1]].round
+        by_block: dict[object, list[int]] = {}
+        for number in numbers:
+            step = self._steps[number]
+            if step.padding is None:
+                step.padding = self._place_in_block(step, whole_round)
+            if step.block is None:
+                key = step.round[-1].key
+                by_block.setdefault(number if step.goes_alone or not key else key, []).append(
+                    number
+                )
+        for its_numbers in by_block.values():
+            self._make_block(its_numbers)
+        for number in numbers:
+            block = self._steps[number].block
+            for task in block.tasks if block else ():
+                self._queue.submit(task)
+
+    def _place_in_block(self, step: _Step, whole_round: Round) -> Padding:
+        """The samples before and after the step's own, in a block that has all of its steps."""
+        key, samples = step.round[-1]
+        if not key:
+            return Padding()
+        total = rounds.samples_in_block(whole_round, key)
+        if self._equal_steps:  # The last round is padded, so that `steps` changes no bits.
+            wanted = blocks.samples_wanted(step.request)
+            total = samples * rounds.equal_steps(samples, wanted, self._prefetch)
+        before = rounds.samples_in_block(step.round[:-1], key)
+        return Padding(before, total - before - samples)
+
+    def _make_block(self, numbers: list[int]) -> None:
+        steps = [self._steps[number] for number in numbers]
+        first, last = steps[0].padding, steps[-1].padding
+        assert first is not None
+        assert last is not None
+        request = blocks.join([step.request for step in steps], Padding(first.before, last.after))
+        download = Download(self._connection, request, self._caller_id, may_derive=True)
+        edges = itertools.accumulate((step.request.size for step in steps), initial=0)
+        block = _Block(
+            {n: slice(*rows) for n, rows in zip(numbers, itertools.pairwise(edges), strict=True)},
+            self._connection.limits,
+            download.fetched,
+            [self._queue.make_task(self._connection, work) for work in download.works()],
+        )
+        for step in steps:
+            step.block = block
+
+    def _wait(self, block: _Block) -> None:
+        began = time.perf_counter()
+        try:
+            self._queue.wait(block.tasks)
+        finally:
+            self.seconds_waiting += time.perf_counter() - began
+
+    def _drop_failed(self, block: _Block, error: Error) -> bool:
+        """Drop the downloads that have failed. Returns whether trying again at once can help."""
+        if self._is_closed or not block.has_failed:  # After a timeout, the calls go on.
+            return False
+        is_refusal = isinstance(error, InvalidInput) and not isinstance(error, OutOfMemory)
+        for other in self._steps.values():
+            # A refusal concerns this block alone. Any other cause has hit the later ones too.
+            if other.block is block or (not is_refusal and other.block and other.block.has_failed):
+                other.goes_alone |= is_refusal
+                other.block = None
+        if is_refusal and len(block.rows) > 1:  # Find out which step is at fault.
+            return True
+        was_too_large = is_refusal and isinstance(error, TooLarge)
+        return was_too_large and server_info.limits_have_changed(self._connection, block.limits)
+
+
+def _for_a_stream(error: Error) -> Error:
+    """A full GPU may have room again soon, so that is not the fault of the step's input."""
+    return Busy(f"{error}; `next` tries again") if isinstance(error, OutOfMemory) else error

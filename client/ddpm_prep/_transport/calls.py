@@ -1,10 +1,9 @@
-"""Makes calls, and repeats them while the server is away or busy."""
+"""Makes calls, and retries them while the server is away or busy."""
 
-import math
 import random
+import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,142 +11,122 @@ import grpc
 
 from ddpm_prep._transport import statuses
 from ddpm_prep._transport.connection import Connection
-from ddpm_prep.errors import Busy, Error, Unavailable
-from ddpm_prep.v1 import prep_pb2
+from ddpm_prep.errors import Busy, Error, StillLoading, Unavailable
 
 T = TypeVar("T")
 
-_FIRST_CONTACT_S = 5.0  # a server that has never answered is more likely a wrong address
+_FIRST_CONTACT_S = 5.0  # A server that has never answered is probably a wrong address.
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.02, 0.5
 
 
 @dataclass(frozen=True)
-class Messages:
-    """The body of a client-streaming call, which can be made again for each attempt."""
+class StreamedBody:
+    """The messages of a client-streaming call. `make` is called again for each retry."""
 
     make: Callable[[], Iterator[bytes]]
     largest_bytes: int
 
 
-class Caller:
-    """Makes one thread's calls, one after another.
+class Progress:
+    """Counts the times that some work got further. A timeout starts again at each."""
 
-    In the background any thread may cancel them, and they have no deadline: whoever needs the
-    result keeps the time. `after` is done once the work that was begun before this has ended.
+    count = 0
+
+    def note(self) -> None:
+        self.count += 1
+
+
+class Caller:
+    """Makes one task's calls, one after another, in a background thread.
+
+    The calls have no deadline. Whoever waits for the task keeps the timeout, and any thread may
+    cancel it.
     """
 
-    def __init__(
-        self,
-        connection: Connection,
-        *,
-        in_background: bool = False,
-        after: Future[None] | None = None,
-    ) -> None:
-        self.connection = connection
-        self.progress_at = 0.0  # when an upload last got further than it had been
-        self._in_background = in_background
-        self._timeout = math.inf if in_background else connection.timeout
-        self._failure: Unavailable | None = None
-        self._after = after
-        self._sent_at: float | None = None  # of the attempt in flight
-        self._furthest = 0
-        self._is_cancelled = False
+    def __init__(self, connection: Connection, progress: Progress) -> None:
+        self.connection, self.progress = connection, progress
+        self.earlier_task: threading.Event | None = None  # set once the task before has finished
+        self.is_cancelled = False
+        self.last_failure: Unavailable | None = None
+        self.sent_at: float | None = None  # when the attempt in flight began
         self._in_flight: Any = None
+        self._most_messages_sent = 0
 
-    def call(self, method: str, request: bytes | Messages) -> bytes:
-        return self.persist(lambda timeout: self.attempt(method, request, timeout))
+    def call(self, method: str, body: bytes | StreamedBody) -> bytes:
+        return self.retry(lambda: self.call_once(method, body))
 
-    def persist(self, attempt: Callable[[float], T], *, can_wait: bool = False) -> T:
-        """Try `attempt(timeout)` until it works. It `can_wait` if no earlier work depends on it."""
-        connection, began, pause = self.connection, time.monotonic(), 0.02
-        self._failure, timeout, deadline = None, self._timeout, began + self._timeout
+    def retry(self, attempt: Callable[[], T], *, defers_to_earlier_task: bool = False) -> T:
+        """Repeat `attempt` until the server answers it or refuses it for good.
+
+        A caller that `defers_to_earlier_task` does not compete with that task for a busy server.
+        That is safe only if the earlier task never waits for this one.
+        """
+        connection, pause, silent_since = self.connection, _FIRST_PAUSE_S, time.monotonic()
+        self.last_failure = None
         while True:
+            self._check_not_cancelled()
             try:
-                self._sent_at = time.monotonic()
-                reply = attempt(timeout)
+                self.sent_at = time.monotonic()
+                reply = attempt()
                 connection.has_answered = True
                 return reply
             except grpc.FutureCancelledError:
                 raise Error("the call was cancelled") from None
             except grpc.RpcError as failure:
                 failure.__traceback__ = None  # Its frames hold the attempt's memory, in a cycle.
-                if failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                    raise self.timed_out(time.monotonic() - began) from None
                 error, asked_pause = statuses.translate(failure), statuses.pushback(failure)
             except Unavailable as failure:
                 error, asked_pause = failure.with_traceback(None), None
-            if self._is_cancelled:
-                raise Error("the call was cancelled")
-            connection.has_answered |= type(error) is not Unavailable
+            self._check_not_cancelled()
+            connection.has_answered |= type(error) not in (Unavailable, StillLoading)
             if not isinstance(error, Unavailable):
                 raise error
-            self._failure, self._sent_at, now = error, None, time.monotonic()
-            connection.on_failure()
-            is_stranger = now - began > _FIRST_CONTACT_S and not connection.has_answered
-            if now + pause >= deadline or is_stranger:
-                raise self.timed_out(now - began)
-            if isinstance(error, Busy) and can_wait and self._after and not self._after.done():
-                wait([self._after])  # Only the call that is needed next competes for a full server.
-            else:
-                rest = (asked_pause or pause) * random.SystemRandom().uniform(0.5, 1)
-                time.sleep(min(rest, deadline - now - pause))
-            pause, timeout = min(2 * pause, 0.5), deadline - time.monotonic()
 
-    def attempt(self, method: str, request: bytes | Messages, timeout: float) -> bytes:
-        body = self._sent(request) if isinstance(request, Messages) else request
-        size = request.largest_bytes if isinstance(request, Messages) else len(request)
-        if not self._in_background:
-            return bytes(self.connection.call(method, body, size, timeout))
-        call = self.connection.call(method, body, size, timeout, as_future=True)
+            self.last_failure, self.sent_at = error, None
+            connection.on_failure()
+            if isinstance(error, StillLoading):
+                silent_since = time.monotonic()
+            silent_for = time.monotonic() - silent_since
+            if silent_for > _FIRST_CONTACT_S and not connection.has_answered:
+                causes = [str(error), *statuses.guess_cause(str(error), connection.is_secure)]
+                raise Unavailable(statuses.no_result(connection.address, silent_for, causes))
+            earlier = self.earlier_task if defers_to_earlier_task else None
+            if isinstance(error, Busy) and earlier and not earlier.is_set():
+                earlier.wait()
+            else:
+                time.sleep((asked_pause or pause) * random.SystemRandom().uniform(0.5, 1))
+            pause = min(2 * pause, _LONGEST_PAUSE_S)
+
+    def call_once(self, method: str, body: bytes | StreamedBody) -> bytes:
+        if isinstance(body, StreamedBody):
+            call = self.connection.start_call(method, self._counting(body), body.largest_bytes)
+        else:
+            call = self.connection.start_call(method, body, len(body))
         try:
-            self.follow(call)
+            self.set_in_flight(call)
             return bytes(call.result())
         finally:
-            call.cancel()  # in case that came before `follow`
+            self._in_flight = None
+            call.cancel()  # in case the task was cancelled just before `set_in_flight`
 
-    def follow(self, call: Any) -> None:
-        """Name the call that `cancel` is to end, or None once other callers may use it."""
+    def set_in_flight(self, call: Any) -> None:
+        """Name the gRPC call that `cancel` should end. None once other tasks may use that call."""
         self._in_flight = call
-        if self._is_cancelled:
-            raise grpc.FutureCancelledError
+        self._check_not_cancelled()
 
     def cancel(self) -> None:
-        self._is_cancelled = True
+        self.is_cancelled = True
         if in_flight := self._in_flight:
             in_flight.cancel()
 
-    def timed_out(self, waited: float) -> Unavailable:
-        """The error for a wait that has been too long, with where the time went."""
-        connection, failure, sent_at = self.connection, self._failure, self._sent_at
-        causes = [str(failure)] if failure else []
-        if sent_at is not None:
-            unanswered = time.monotonic() - sent_at
-            causes.append(f"Deadline exceeded with the call unanswered for {unanswered:.1f} s")
-        if not connection.has_answered:
-            causes += statuses.guess_cause(str(failure), connection.is_secure)
-        elif type(failure) is not Unavailable or sent_at is not None:
-            causes += self._describe_load()
-        message = f"no result from {connection.address} after {waited:.1f} s: {'; '.join(causes)}"
-        return type(failure)(message) if failure else Unavailable(message)
+    def _check_not_cancelled(self) -> None:
+        if self.is_cancelled:
+            raise Error("the call was cancelled")
 
-    def _describe_load(self) -> list[str]:
-        try:
-            raw = self.connection.call("GetInfo", b"", 0, 1.0)
-        except grpc.RpcError as failure:
-            if isinstance(statuses.translate(failure), Busy):
-                return ["the server is at its max_calls"]
-            return ["the server does not answer other calls either"]
-        load = prep_pb2.GetInfoResponse.FromString(raw).load
-        if not (load.callers or load.running_seconds):
-            return []
-        seconds = max(load.pass_seconds, load.running_seconds)
-        return [
-            f"{load.callers} in line for the server's models, where a forward pass takes about "
-            f"{seconds:.2f} s, so a round takes {max(load.callers, 1) * seconds:.1f} s; "
-            "raise timeout, lower the model's micro_batch or add a replica"
-        ]
-
-    def _sent(self, messages: Messages) -> Iterator[bytes]:
-        for number, message in enumerate(messages.make()):
-            if number > self._furthest:
-                self._furthest, self.progress_at = number, time.monotonic()
+    def _counting(self, body: StreamedBody) -> Iterator[bytes]:
+        """The messages. Each that gets further than any earlier attempt counts as progress."""
+        for sent, message in enumerate(body.make()):
+            if sent > self._most_messages_sent:
+                self._most_messages_sent = sent
+                self.progress.note()
             yield message

@@ -3,13 +3,14 @@
 import math
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import grpc
 
 from ddpm_prep._core.info import Limits
-from ddpm_prep._transport.lines import Line, Lines
+from ddpm_prep._transport.open_calls import OpenCall
 from ddpm_prep._transport.recycling import Recycler
 from ddpm_prep._wire import channel
 from ddpm_prep._wire.channel import PathLike, read_pem
@@ -21,7 +22,7 @@ _OPTIONS = channel.CHANNEL_OPTIONS | {
     "grpc.use_local_subchannel_pool": 1,
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 1000,
-    "grpc.enable_retries": 0,  # gRPC's own stop at 256 KiB, so `Caller` retries instead
+    "grpc.enable_retries": 0,  # gRPC retries no request over 256 KiB, so `Caller` does it
 }
 _MAIN_PROCESS_ONLY = (
     "gRPC cannot be used in a forked child, such as a DataLoader worker: iterate the stream "
@@ -83,59 +84,57 @@ class Connection:
         self.has_answered = False
         self.is_secure = credentials is not None
         self.limits = Limits()  # the server's, once it has been asked
-        self.on_failure: Callable[[], None] = lambda: None  # It may know why, and raise.
+        # Called after each failed attempt. It may raise, if it knows that retrying cannot help.
+        self.on_failure: Callable[[], None] = lambda: None
         self.may_share_memory = bool(shared_memory)
-        self.shares_memory_from = math.inf  # a time, once the server's probe has been mapped
+        self.shares_memory_from = math.inf  # the time from which shared memory may be used
         self.recycler = Recycler()
         if credentials:
             self._channel = grpc.secure_channel(address, credentials, list(options.items()))
         else:
             self._channel = grpc.insecure_channel(address, list(options.items()))
-        self._lines = Lines(timeout)
+        self.idle_queues: list[Any] = []  # see background.run_all
+        self._idle_calls: deque[OpenCall] = deque()
         self._is_closed = False
 
     @property
     def shares_memory(self) -> bool:
         return time.monotonic() >= self.shares_memory_from
 
-    def take_line(self, timeout: float) -> Line:
-        check_process()
-        if self._is_closed:
-            raise Error("the client is closed")
-        return self._lines.take(self._keep_open, timeout)
+    def take_open_call(self) -> OpenCall:
+        self._check_open()
+        return OpenCall.take(self._start_keep_open, self._idle_calls)
 
-    def call(
-        self,
-        method: str,
-        body: bytes | Iterator[bytes],
-        size: int,
-        timeout: float,
-        *,
-        as_future: bool = False,
+    def start_call(
+        self, method: str, body: bytes | Iterator[bytes], size: int, timeout: float | None = None
     ) -> Any:
-        """A call whose largest message has `size` bytes. A future takes gRPC one more thread."""
-        check_process()
+        """A future of the reply. `size` is that of the call's largest message."""
+        self._check_open()
         make: Any = (
             self._channel.unary_unary if isinstance(body, bytes) else self._channel.stream_unary
         )
         metadata = (*self._metadata, (channel.SIZE_HEADER, str(size)))
-        stub = make(f"/{channel.SERVICE}/{method}")
-        return self._begin(stub.future if as_future else stub, body, timeout, metadata)
-
-    def _keep_open(self, messages: Iterator[bytes], timeout: float) -> Any:
-        method: Any = self._channel.stream_stream(f"/{channel.SERVICE}/KeepOpen")
-        return self._begin(method, messages, timeout, self._metadata)
-
-    def _begin(self, method: Any, body: object, timeout: float, metadata: object) -> Any:
-        try:  # gRPC takes a far later deadline for one in the past.
-            return method(body, min(timeout, 1e8), metadata)
-        except ValueError:
-            if self._is_closed:
-                raise Error("the client is closed") from None
+        try:
+            return make(f"/{channel.SERVICE}/{method}").future(body, timeout, metadata)
+        except ValueError:  # as gRPC raises if the channel was closed just now
+            self._check_open()
             raise
+
+    def _start_keep_open(self, messages: Iterator[bytes]) -> Any:
+        try:
+            method: Any = self._channel.stream_stream(f"/{channel.SERVICE}/KeepOpen")
+            return method(messages, None, self._metadata)
+        except ValueError:
+            self._check_open()
+            raise
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise Error("the client is closed") from None
 
     def close(self) -> None:
         self._is_closed = True
+        self.idle_queues.clear()  # Their threads end.
         if not in_forked_child():
             self._channel.close()
 

@@ -5,16 +5,18 @@ import os
 import sys
 import weakref
 
-from ddpm_prep._transport.recycling import Block
+from ddpm_prep._transport.recycling import Buffer
 from ddpm_prep._wire.channel import REGION_PREFIX
 from ddpm_prep.v1 import prep_pb2
 
-# Each holds two descriptors, of which a process has few. Past this, results are copied out.
+# Each mapped region holds file descriptors, of which a process has few. Past this many, batches get
+# a copy of their tensors, so that their region is freed at once.
 _MAX_MAPPED = 32
-_mapped: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
+# Not a WeakSet, whose callback would run in the user's thread and could swallow a Ctrl-C.
+_mapped: "set[weakref.ref[mmap.mmap]]" = set()
 
 
-def attach(region: prep_pb2.Region, server_id: str = "") -> Block | None:
+def attach(region: prep_pb2.Region, server_id: str = "") -> Buffer | None:
     """None if the region is on another host, or another container's or user's.
 
     The server chooses only two numbers, and whatever they lead to is opened only if it is a memfd
@@ -34,7 +36,8 @@ def attach(region: prep_pb2.Region, server_id: str = "") -> Block | None:
             return None
         with open(path, "r+b", buffering=0) as file:
             needed = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-            is_sealed = fcntl.fcntl(file, fcntl.F_GET_SEALS) == needed
+            seals = fcntl.fcntl(file, fcntl.F_GET_SEALS)  # A kernel may add F_SEAL_EXEC.
+            is_sealed = seals & needed == needed
             status = os.fstat(file.fileno())
             if not is_sealed or (status.st_uid, status.st_size) != (os.geteuid(), region.size):
                 return None
@@ -46,22 +49,24 @@ def attach(region: prep_pb2.Region, server_id: str = "") -> Block | None:
         return None
     finally:
         os.close(handle)
-    _mapped.add(memory)
-    block = Block(memory, server_id, region.name, to_server)
-    return block if refresh(block) else None
+    _mapped.difference_update([each for each in _mapped.copy() if each() is None])
+    _mapped.add(weakref.ref(memory))
+    buffer = Buffer(memory, server_id, region.name, to_server)
+    return buffer if refresh(buffer) else None
 
 
-def refresh(block: Block) -> bool:
-    """Drop the trainer's own copies of pages, so that its view shows the region again.
+def refresh(buffer: Buffer) -> bool:
+    """Drop the pages that the trainer wrote to, so that its view shows the region again.
 
-    False if it has locked them. Locking, as by mlockall, copies them for good.
+    False if the process has locked its memory, as by mlockall. Its view is then a private copy for
+    good, which would never show what the server writes.
     """
     try:
-        block.memory.madvise(mmap.MADV_DONTNEED)
+        buffer.memory.madvise(mmap.MADV_DONTNEED)
     except OSError:
         return False
     return True
 
 
 def are_scarce() -> bool:
-    return len(_mapped) > _MAX_MAPPED
+    return sum(each() is not None for each in _mapped.copy()) > _MAX_MAPPED

@@ -1,7 +1,9 @@
-"""Takes one piece of a batch to the server and back, by the quickest way that is open.
+"""Takes one message to the server and its reply back, by the quickest route that is available.
 
-The message is the same on each: alone in a unary call, on a line, or on a line with its tensors
-in shared memory.
+| Route                                               | When                                |
+| a kept-open call, with the tensors in shared memory | the server is on this host          |
+| a kept-open call, with the tensors in the message   | the message is small, with no model |
+| a unary call                                        | otherwise                           |
 """
 
 import math
@@ -17,147 +19,144 @@ from ddpm_prep._core.formulas import HostArray, Tensors
 from ddpm_prep._core.layout import Shape
 from ddpm_prep._transport import regions
 from ddpm_prep._transport.calls import Caller
-from ddpm_prep._transport.cargo import Cargo
 from ddpm_prep._transport.connection import Connection
-from ddpm_prep._transport.lines import Line
-from ddpm_prep._transport.recycling import Block
+from ddpm_prep._transport.open_calls import OpenCall
+from ddpm_prep._transport.recycling import Buffer
+from ddpm_prep._transport.shapes import MessageShapes
 from ddpm_prep._wire import channel, codec, framing
 from ddpm_prep.errors import Error
 from ddpm_prep.v1 import prep_pb2, tensor_pb2
 
-_MIN_SHARED_BYTES = 64 << 10  # Less is quicker inside the message.
-_RETRY_SHARING_S = 60  # after a region could not be mapped, which may pass
+_MIN_SHARED_BYTES = 64 << 10  # Smaller tensors are quicker inside the message.
+_RETRY_SHARING_S = 60  # After a region could not be mapped, the wire is used for this long.
 
 
-class Request(NamedTuple):
-    """`write` fills in the message but for `inputs`."""
+class Message(NamedTuple):
+    """A Prepare, Reconstruct or Draw request, in a form that every route can send."""
 
     method: str
-    write: Callable[[Any], None]
+    write_fields: Callable[[Any], None]  # fills in the protobuf message, except for `inputs`
     inputs: Mapping[str, HostArray]
-    cargo: Cargo
-    other_bytes: int  # at most, in the message beside `inputs`
-    waits_for_model: bool
+    shapes: MessageShapes
+    field_bytes: int  # the most that `write_fields` adds
+    uses_model: bool
 
 
 class Reply(NamedTuple):
-    """`tensors` has the outputs, and perhaps the inputs as sent. The `own` ones may be kept."""
-
-    batch: prep_pb2.Batch
-    tensors: Tensors
-    own: Collection[str] = ()
+    batch: prep_pb2.Batch  # without the tensors' data
+    tensors: Tensors  # the outputs, and perhaps copies of the inputs
+    keepable: Collection[str] = ()  # the tensors that a batch may keep without copying them
 
 
-def exchange(caller: Caller, request: Request) -> Reply:
-    return caller.persist(lambda timeout: _attempt(caller, request, timeout), can_wait=True)
+def exchange(caller: Caller, message: Message) -> Reply:
+    return caller.retry(lambda: _attempt(caller, message), defers_to_earlier_task=True)
 
 
-def read_reply(request: Request, raw: bytes) -> Reply:
-    response, payloads = framing.decode(prep_pb2.PrepareResponse, raw)  # All have one `batch`.
-    return _read(request.cargo, response.batch, payloads)
+def read_reply(shapes: MessageShapes, raw: bytes) -> Reply:
+    """Read a unary response. All the kinds have their `batch` in the same field."""
+    response, payloads = framing.decode(prep_pb2.PrepareResponse, raw)
+    return _read(shapes, response.batch, payloads)
 
 
-def _attempt(caller: Caller, request: Request, timeout: float) -> Reply:
-    reply, room = None, channel.LINE_BYTES - request.other_bytes
-    if room > 0 and request.cargo.nbytes >= _MIN_SHARED_BYTES and caller.connection.shares_memory:
-        reply = _on_line(caller, request, timeout, _through_memory)
-    # A wait for a model dwarfs what a line saves, and unary calls spread better over replicas.
-    if not (reply or request.waits_for_model) and room > request.cargo.input_bytes:
-        reply = _on_line(caller, request, timeout, _in_the_message)
+def _attempt(caller: Caller, message: Message) -> Reply:
+    shapes, reply = message.shapes, None
+    room = channel.KEPT_OPEN_BYTES - message.field_bytes
+    if room > 0 and shapes.nbytes >= _MIN_SHARED_BYTES and caller.connection.shares_memory:
+        reply = _on_open_call(caller, message, _through_shared_memory)
+    # A model's time dwarfs what a kept-open call saves, and unary calls spread over replicas.
+    if not (reply or message.uses_model) and room > shapes.input_bytes:
+        reply = _on_open_call(caller, message, _inside_the_message)
     if reply:
         return reply
-    message = getattr(prep_pb2, f"{request.method}Request")()
-    request.write(message)
-    raw = codec.serialize(message, request.inputs)
-    return read_reply(request, caller.attempt(request.method, raw, timeout))
+    request = getattr(prep_pb2, f"{message.method}Request")()
+    message.write_fields(request)
+    raw = codec.serialize(request, message.inputs)
+    return read_reply(shapes, caller.call_once(message.method, raw))
 
 
-def _on_line(
-    caller: Caller,
-    request: Request,
-    timeout: float,
-    send: Callable[[Connection, Line, Request], Reply | None],
+def _on_open_call(
+    caller: Caller, message: Message, send: Callable[[Connection, OpenCall, Message], Reply | None]
 ) -> Reply | None:
-    line = caller.connection.take_line(timeout)
+    call = caller.connection.take_open_call()
     try:
-        caller.follow(line.call)
-        reply = send(caller.connection, line, request)
-        caller.follow(None)
+        caller.set_in_flight(call.grpc_call)
+        reply = send(caller.connection, call, message)
+        caller.set_in_flight(None)
     except BaseException:
-        line.call.cancel()
-        line.close()
+        call.grpc_call.cancel()
+        call.close()
         raise
     if reply:
-        line.put_back()
-    else:  # Idle, it would hold one of the server's calls while this piece needs another.
-        line.close()
+        call.put_back()
+    else:  # Left open, it would use up one of the server's max_calls while we need another.
+        call.close()
     return reply
 
 
-def _in_the_message(_: Connection, line: Line, request: Request) -> Reply:
-    envelope, field = prep_pb2.KeepOpenRequest(), request.method.lower()
-    request.write(getattr(envelope, field))
-    raw = codec.serialize(envelope, request.inputs, field)
-    response, payloads = line.exchange(raw)
-    reply = _read(request.cargo, response.batch, payloads)
-    if len(raw) < framing.SMALL_BYTES:
-        return reply
-    # The message is a copy of the inputs already, which spares the batch making another.
-    sent = framing.decode(prep_pb2.KeepOpenRequest, raw)[1]
-    own: Tensors = {
+def _inside_the_message(_: Connection, call: OpenCall, message: Message) -> Reply:
+    envelope, field = prep_pb2.KeepOpenRequest(), message.method.lower()
+    message.write_fields(getattr(envelope, field))
+    raw = codec.serialize(envelope, message.inputs, field)
+    response, payloads = call.exchange(raw)
+    reply = _read(message.shapes, response.batch, payloads)
+    # A batch needs its own copy of the inputs, and the serialized message is one already.
+    _, sent = framing.decode(prep_pb2.KeepOpenRequest, raw)
+    copies: Tensors = {
         name: np.ndarray(shape, dtype, sent[path])
-        for name, shape, dtype in request.cargo.inputs
+        for name, shape, dtype in message.shapes.inputs
         if (path := f"{field}.{name}") in sent
     }
-    return Reply(reply.batch, reply.tensors | own, own)
+    return Reply(reply.batch, reply.tensors | copies, keepable=copies)
 
 
-def _through_memory(connection: Connection, line: Line, request: Request) -> Reply | None:
-    """None if there is no region to be had."""
-    cargo = request.cargo
-    block = _find_region(connection, line, cargo.region_bytes)
-    if block is None:
+def _through_shared_memory(
+    connection: Connection, call: OpenCall, message: Message
+) -> Reply | None:
+    """None if the server has no region to spare, or if it cannot be mapped."""
+    shapes = message.shapes
+    region = _find_region(connection, call, shapes.region_bytes)
+    if region is None:
         return None
-    envelope = prep_pb2.KeepOpenRequest.FromString(cargo.spans)
-    envelope.region, message = block.name, getattr(envelope, request.method.lower())
-    request.write(message)
-    for name, shape, dtype in cargo.inputs:
-        np.ndarray(shape, dtype, block.to_server, cargo.offsets[name])[...] = request.inputs[name]
-        codec.describe(getattr(message, name), shape, dtype)
-    memory = connection.recycler.lend(block)
+    envelope = prep_pb2.KeepOpenRequest.FromString(shapes.spans)
+    envelope.region, request = region.name, getattr(envelope, message.method.lower())
+    message.write_fields(request)
+    for name, shape, dtype in shapes.inputs:
+        np.ndarray(shape, dtype, region.to_server, shapes.offsets[name])[...] = message.inputs[name]
+        codec.describe(getattr(request, name), shape, dtype)
     try:
-        batch = line.exchange(envelope.SerializeToString())[0].batch
+        batch = call.exchange(envelope.SerializeToString())[0].batch
     except grpc.RpcError as failure:
-        # After any failure but a refusal, the server might write to it at any later time.
+        # A refusal is final, so the region can be used again. After any other failure the server
+        # might still write to it.
         if failure.code() == grpc.StatusCode.INVALID_ARGUMENT:
-            connection.recycler.allow_reuse(block)
+            connection.recycler.lend(region)
         raise
-    connection.recycler.allow_reuse(block)
-    for name, shape, dtype in cargo.outputs:
+    memory = connection.recycler.lend(region)
+    for name, shape, dtype in shapes.outputs:
         _check(name, getattr(batch, name), shape, dtype)
     tensors: Tensors = {
-        name: np.ndarray(shape, dtype, memory, cargo.offsets[name])
-        for name, shape, dtype in cargo.inputs + cargo.outputs
+        name: np.ndarray(shape, dtype, memory, shapes.offsets[name])
+        for name, shape, dtype in shapes.inputs + shapes.outputs
     }
-    return Reply(batch, tensors, () if regions.are_scarce() else tensors)
+    return Reply(batch, tensors, keepable=() if regions.are_scarce() else tensors)
 
 
-def _find_region(connection: Connection, line: Line, size: int) -> Block | None:
-    """A region of the replica at the other end of `line`, if it has room for one."""
-    if not line.server_id:
-        line.ask_for_region(0)
-    if (block := connection.recycler.take(size, line.server_id)) and regions.refresh(block):
-        return block
-    if (region := line.ask_for_region(size)).size < size:
+def _find_region(connection: Connection, call: OpenCall, size: int) -> Buffer | None:
+    """A region of the replica at the other end of `call`: a recycled one, or else a new one."""
+    if not call.server_id:
+        call.ask_for_region(0)
+    if (region := connection.recycler.take(size, call.server_id)) and regions.refresh(region):
+        return region
+    if (offered := call.ask_for_region(size)).size < size:
         return None
-    if not (block := regions.attach(region, line.server_id)):
+    if not (region := regions.attach(offered, call.server_id)):
         connection.shares_memory_from = time.monotonic() + _RETRY_SHARING_S
-    return block
+    return region
 
 
-def _read(cargo: Cargo, batch: prep_pb2.Batch, payloads: framing.Payloads) -> Reply:
+def _read(shapes: MessageShapes, batch: prep_pb2.Batch, payloads: framing.Payloads) -> Reply:
     tensors: Tensors = {}
-    for name, shape, dtype in cargo.outputs:
+    for name, shape, dtype in shapes.outputs:
         tensor = getattr(batch, name)
         _check(name, tensor, shape, dtype)
         content = payloads.get(f"batch.{name}") or tensor.data

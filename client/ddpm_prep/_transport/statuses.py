@@ -13,6 +13,7 @@ _REFUSALS: dict[grpc.StatusCode, type[errors.Error]] = {
     _Code.INVALID_ARGUMENT: errors.InvalidInput,
     _Code.NOT_FOUND: errors.UnknownImageSet,
     _Code.RESOURCE_EXHAUSTED: errors.TooLarge,
+    _Code.FAILED_PRECONDITION: errors.ModelMismatch,
     _Code.UNAUTHENTICATED: errors.Unauthenticated,
 }
 # What gRPC or a proxy reports, with no error id, when a connection breaks under a call.
@@ -43,6 +44,8 @@ def translate(failure: Any) -> errors.Error:
     message = f"{details} [error id {error_id}]" if error_id else details
     if channel.RETRY_TRAILER in trailers or details == "Concurrent RPC limit exceeded!":
         return errors.Busy(message)
+    if cause := channel.CAUSES.get(trailers.get(channel.CAUSE_TRAILER, "")):
+        return cause(message)
     if code in _REFUSALS:
         return _REFUSALS[code](message)
     broke = not error_id and (code in _BROKEN or details.startswith("Stream removed"))
@@ -61,3 +64,7 @@ def guess_cause(details: str, is_secure: bool) -> list[str]:
     """Why a server that has never answered drops the connection. gRPC's words rarely say."""
     causes = _TLS_CAUSES if is_secure else _PLAIN_CAUSES
     return [cause for pattern, cause in causes if re.search(pattern, details, re.IGNORECASE)][:1]
+
+
+def no_result(address: str, waited: float, causes: list[str]) -> str:
+    return f"no result from {address} after {waited:.1f} s: {'; '.join(causes)}"

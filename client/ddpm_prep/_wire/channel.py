@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from ddpm_prep.errors import InvalidInput
+from ddpm_prep.errors import Error, InvalidInput, OutOfMemory, StillLoading
 
 PathLike = str | os.PathLike[str]
 
@@ -15,8 +15,11 @@ DEFAULT_ADDRESS = "127.0.0.1:50051"
 SIZE_HEADER = "ddpm-prep-bytes"
 ERROR_ID_TRAILER = "ddpm-prep-error-id"
 RETRY_TRAILER = "grpc-retry-pushback-ms"
+CAUSE_TRAILER = "ddpm-prep-cause"
+CAUSES: dict[str, type[Error]] = {"loading": StillLoading, "out-of-memory": OutOfMemory}
 
-LINE_BYTES = 4 << 20  # the largest message of a KeepOpen call
+KEPT_OPEN_BYTES = 4 << 20  # the largest message of a KeepOpen call
+MAX_POSITIONS = 4096  # that a request may list one by one
 REGION_PREFIX = "ddpm-prep-"
 REGION_IDLE_S = 3.0
 

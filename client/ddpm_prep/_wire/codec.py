@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 from ddpm_prep._core import dtypes, rules
 from ddpm_prep._core.dtypes import DType
 from ddpm_prep._core.formulas import HostArray, PredictionType
-from ddpm_prep._core.layout import REMEMBERED
+from ddpm_prep._core.layout import CACHED_LAYOUTS
 from ddpm_prep._core.schedules.schedule import FlowSchedule, Schedule
 from ddpm_prep._wire import framing
 from ddpm_prep.errors import InvalidInput
@@ -40,7 +40,6 @@ PREDICTION_TYPE_CODES = {name: code for code, name in PREDICTION_TYPES.items()}
 OUTPUT_CODES = {name: code for code, name in OUTPUTS.items()}
 
 _MAX_RANK = 8
-_FEW_NUMBERS = 64
 _RAMP = ("num_timesteps", "beta_start", "beta_end")
 _BETA_PRESETS: dict[int | None, tuple[Callable[..., Schedule], tuple[str, ...]]] = {
     None: (Schedule.from_betas, ("betas",)),
@@ -76,15 +75,15 @@ def write_tensor(tensor: tensor_pb2.Tensor, array: HostArray, as_values: bool = 
 
 
 def write_numbers(message: Any, name: str, values: HostArray) -> None:
-    """Fill a repeated field. Many doubles go in as bytes, and not as a Python float each."""
-    if values.size > _FEW_NUMBERS and values.dtype == dtypes.FLOAT64:
+    """Fill a repeated field. Doubles go in as bytes, and not as a Python float each."""
+    if values.dtype == dtypes.FLOAT64:
         message.MergeFromString(framing.packed(message, name, values.tobytes()))
     else:
         getattr(message, name).extend(values.ravel().tolist())
 
 
 def read_numbers(field: Any) -> HostArray:
-    return np.array(field if len(field) > _FEW_NUMBERS else field[:])
+    return np.array(field)
 
 
 def write_conditions(field: Any, conditions: Mapping[str, HostArray]) -> None:
@@ -161,7 +160,7 @@ def write_timesteps(message: Any, timesteps: HostArray) -> None:
     )
 
 
-@lru_cache(REMEMBERED)
+@lru_cache(CACHED_LAYOUTS)
 def _description(shape: tuple[int, ...], dtype: DType) -> bytes:
     return tensor_pb2.Tensor(dtype=DTYPE_CODES[dtype], shape=shape).SerializeToString()
 

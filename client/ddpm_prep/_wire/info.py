@@ -1,5 +1,7 @@
 """GetInfo's reply, in both directions."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -55,18 +57,40 @@ def write_info(info: Info) -> prep_pb2.GetInfoResponse:
     )
 
 
+def describe_model(model: ModelInfo) -> str:
+    return _describe(model.full_fingerprint, model.precision, model.schedule.prediction_type)
+
+
+def _mismatch(model: ModelInfo, instead: str) -> ModelMismatch:
+    """The error for a server that has something else under the name of `model`."""
+    return ModelMismatch(
+        f"model {model.name!r} had {describe_model(model)} on {model.server_name}, but {instead}; "
+        "all replicas must host the same model, and a deliberate change needs a new Client"
+    )
+
+
+@contextmanager
+def naming_mismatches(model: ModelInfo) -> Iterator[None]:
+    """A server says only what it has. Add what the client expected, and where it had seen that."""
+    try:
+        yield
+    except ModelMismatch as error:
+        raise _mismatch(model, str(error)) from None
+
+
 def check_same_model(model: ModelInfo, reply: prep_pb2.Batch | prep_pb2.EmbedResponse) -> None:
     """Refuse a reply that some other model computed under this one's name."""
-    had = f"the fingerprint {model.full_fingerprint[:16]} in {model.precision}"
-    has = f"the fingerprint {reply.model_full_fingerprint[:16]} in {reply.model_precision}"
-    if had == has and isinstance(reply, prep_pb2.Batch) and not _follows(model.schedule, reply):
-        had, has = str(model.schedule), "another schedule"
-    if had != has:
-        raise ModelMismatch(
-            f"model {model.name!r} had {had} on {model.server_name}, but has {has} on "
-            f"{reply.server_name}; all replicas must host the same model, and a deliberate change "
-            "needs a new Client"
-        )
+    found = _describe(
+        reply.model_full_fingerprint, reply.model_precision, model.schedule.prediction_type
+    )
+    if found != describe_model(model):
+        raise _mismatch(model, f"it has {found} on {reply.server_name}")
+    if isinstance(reply, prep_pb2.Batch) and not _follows(model.schedule, reply):
+        raise _mismatch(model, f"it has another schedule on {reply.server_name}")
+
+
+def _describe(full_fingerprint: str, precision: str, prediction_type: str) -> str:
+    return f"the fingerprint {full_fingerprint[:16]} ({precision}, {prediction_type})"
 
 
 def _follows(schedule: Schedule, reply: prep_pb2.Batch) -> bool:

@@ -112,6 +112,9 @@ class PrepareRequest(google.protobuf.message.Message):
     FLOW_TIMESTEPS_FIELD_NUMBER: builtins.int
     TIMESTEP_WEIGHTS_FIELD_NUMBER: builtins.int
     PROMPTS_FIELD_NUMBER: builtins.int
+    POSITIONS_FIELD_NUMBER: builtins.int
+    TIMESTEP_START_FIELD_NUMBER: builtins.int
+    TIMESTEP_STOP_FIELD_NUMBER: builtins.int
     seed: builtins.int
     """Draws the noise, and the timesteps too if neither they nor `alpha_bar_t` are given."""
     first_position: builtins.int
@@ -122,6 +125,10 @@ class PrepareRequest(google.protobuf.message.Message):
     """What both denoisers predict. With `model` it must match the model's if given."""
     first_index: builtins.int
     """The index of this message's first sample in the caller's batch. Errors count from it."""
+    timestep_start: builtins.int
+    """Where timesteps are drawn: the first entry of the schedule to draw."""
+    timestep_stop: builtins.int
+    """Where timesteps are drawn: one past the last entry to draw. The default is T."""
     @property
     def images(self) -> ddpm_prep.v1.tensor_pb2.Tensor:
         """The clean images x0, [batch, channels, height, width]. A `model` with a VAE encodes them if
@@ -184,6 +191,12 @@ class PrepareRequest(google.protobuf.message.Message):
         embeddings replace any `conditions` of the same names.
         """
 
+    @property
+    def positions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """With `seed`, in place of `first_position`: each sample's position, for samples of several steps
+        that do not follow one another. They must rise, and there may be at most 4096.
+        """
+
     def __init__(
         self,
         *,
@@ -204,10 +217,16 @@ class PrepareRequest(google.protobuf.message.Message):
         flow_timesteps: collections.abc.Iterable[builtins.float] | None = ...,
         timestep_weights: collections.abc.Iterable[builtins.float] | None = ...,
         prompts: collections.abc.Iterable[builtins.str] | None = ...,
+        positions: collections.abc.Iterable[builtins.int] | None = ...,
+        timestep_start: builtins.int = ...,
+        timestep_stop: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_seed", b"_seed", "adapted_prediction", b"adapted_prediction", "images", b"images", "model", b"model", "noise", b"noise", "reply", b"reply", "schedule", b"schedule", "seed", b"seed", "source_prediction", b"source_prediction"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_seed", b"_seed", "adapted_prediction", b"adapted_prediction", "alpha_bar_t", b"alpha_bar_t", "conditions", b"conditions", "first_index", b"first_index", "first_position", b"first_position", "flow_timesteps", b"flow_timesteps", "images", b"images", "model", b"model", "noise", b"noise", "prediction_type", b"prediction_type", "prompts", b"prompts", "reply", b"reply", "schedule", b"schedule", "seed", b"seed", "source_prediction", b"source_prediction", "timestep_weights", b"timestep_weights", "timesteps", b"timesteps"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_seed", b"_seed", "_timestep_stop", b"_timestep_stop", "adapted_prediction", b"adapted_prediction", "images", b"images", "model", b"model", "noise", b"noise", "reply", b"reply", "schedule", b"schedule", "seed", b"seed", "source_prediction", b"source_prediction", "timestep_stop", b"timestep_stop"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_seed", b"_seed", "_timestep_stop", b"_timestep_stop", "adapted_prediction", b"adapted_prediction", "alpha_bar_t", b"alpha_bar_t", "conditions", b"conditions", "first_index", b"first_index", "first_position", b"first_position", "flow_timesteps", b"flow_timesteps", "images", b"images", "model", b"model", "noise", b"noise", "positions", b"positions", "prediction_type", b"prediction_type", "prompts", b"prompts", "reply", b"reply", "schedule", b"schedule", "seed", b"seed", "source_prediction", b"source_prediction", "timestep_start", b"timestep_start", "timestep_stop", b"timestep_stop", "timestep_weights", b"timestep_weights", "timesteps", b"timesteps"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_seed", b"_seed"]) -> typing.Literal["seed"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_timestep_stop", b"_timestep_stop"]) -> typing.Literal["timestep_stop"] | None: ...
 
 global___PrepareRequest = PrepareRequest
 
@@ -575,6 +594,7 @@ class DrawRequest(google.protobuf.message.Message):
     MODEL_FIELD_NUMBER: builtins.int
     REPLY_FIELD_NUMBER: builtins.int
     TIMESTEP_WEIGHTS_FIELD_NUMBER: builtins.int
+    POSITIONS_FIELD_NUMBER: builtins.int
     image_set_id: builtins.str
     """From Upload or UploadPieces."""
     seed: builtins.int
@@ -611,6 +631,10 @@ class DrawRequest(google.protobuf.message.Message):
     def timestep_weights(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """As in PrepareRequest. Entries outside the range are never drawn, whatever their weight."""
 
+    @property
+    def positions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """As in PrepareRequest, with `count` entries: one rank's share of several steps, for example."""
+
     def __init__(
         self,
         *,
@@ -628,9 +652,10 @@ class DrawRequest(google.protobuf.message.Message):
         model: global___ModelCall | None = ...,
         reply: global___ReplyOptions | None = ...,
         timestep_weights: collections.abc.Iterable[builtins.float] | None = ...,
+        positions: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_timestep_stop", b"_timestep_stop", "model", b"model", "reply", b"reply", "schedule", b"schedule", "timestep_stop", b"timestep_stop"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_timestep_stop", b"_timestep_stop", "count", b"count", "first_position", b"first_position", "flip", b"flip", "global_batch_size", b"global_batch_size", "image_set_id", b"image_set_id", "model", b"model", "prediction_type", b"prediction_type", "reply", b"reply", "schedule", b"schedule", "seed", b"seed", "shared_timestep", b"shared_timestep", "timestep_start", b"timestep_start", "timestep_stop", b"timestep_stop", "timestep_weights", b"timestep_weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_timestep_stop", b"_timestep_stop", "count", b"count", "first_position", b"first_position", "flip", b"flip", "global_batch_size", b"global_batch_size", "image_set_id", b"image_set_id", "model", b"model", "positions", b"positions", "prediction_type", b"prediction_type", "reply", b"reply", "schedule", b"schedule", "seed", b"seed", "shared_timestep", b"shared_timestep", "timestep_start", b"timestep_start", "timestep_stop", b"timestep_stop", "timestep_weights", b"timestep_weights"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_timestep_stop", b"_timestep_stop"]) -> typing.Literal["timestep_stop"] | None: ...
 
 global___DrawRequest = DrawRequest
@@ -910,19 +935,31 @@ class ModelCall(google.protobuf.message.Message):
     CALLER_ID_FIELD_NUMBER: builtins.int
     BATCH_SIZE_FIELD_NUMBER: builtins.int
     SEQUENCE_FIELD_NUMBER: builtins.int
+    PADDING_BEFORE_FIELD_NUMBER: builtins.int
+    PADDING_AFTER_FIELD_NUMBER: builtins.int
+    FULL_FINGERPRINT_FIELD_NUMBER: builtins.int
     name: builtins.str
     """A name from GetInfo."""
     caller_id: builtins.str
     """A random string of at most 64 characters, one per trainer. Callers take turns at the model,
-    and one that is turned away as busy keeps its place. Waiting calls share a forward pass only if
-    they share this id. Empty: the connection is the caller, and no pass is shared.
+    and one that is turned away as busy keeps its place. Empty: the connection is the caller.
     """
     batch_size: builtins.int
-    """The size of the batch that this call is a piece of. If it is larger than the piece, the server
-    waits a few milliseconds for the other pieces to fill a forward pass. No pass joins more.
-    """
+    """Ignored. To fill a forward pass, send its samples in one message."""
     sequence: builtins.int
     """The order in which the caller needs its results, lowest first. Equal calls go as they arrive."""
+    padding_before: builtins.int
+    """Rows that the denoiser's input gets before this message's samples, and whose results are
+    dropped. A sample's last bits depend on the size of its forward pass and its row there, so this
+    lets part of a block come out exactly as it would in the whole block.
+    """
+    padding_after: builtins.int
+    """Such rows after the samples."""
+    full_fingerprint: builtins.str
+    """The Model.full_fingerprint that the caller expects, if it has one. A server that lacks that
+    model under `name`, or whose model has another prediction type than the request, then fails
+    with FAILED_PRECONDITION before it checks anything else about the model.
+    """
     def __init__(
         self,
         *,
@@ -930,8 +967,11 @@ class ModelCall(google.protobuf.message.Message):
         caller_id: builtins.str = ...,
         batch_size: builtins.int = ...,
         sequence: builtins.int = ...,
+        padding_before: builtins.int = ...,
+        padding_after: builtins.int = ...,
+        full_fingerprint: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["batch_size", b"batch_size", "caller_id", b"caller_id", "name", b"name", "sequence", b"sequence"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batch_size", b"batch_size", "caller_id", b"caller_id", "full_fingerprint", b"full_fingerprint", "name", b"name", "padding_after", b"padding_after", "padding_before", b"padding_before", "sequence", b"sequence"]) -> None: ...
 
 global___ModelCall = ModelCall
 
@@ -957,7 +997,7 @@ class ReplyOptions(google.protobuf.message.Message):
     def outputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[global___Output.ValueType]:
         """Empty means x_t (but not from Reconstruct), the x0_hat of each branch given, the target
         if the noise is seeded, and the latents if pixels are encoded. A tensor that the request
-        itself holds cannot be asked for.
+        itself holds cannot be asked for. A hosted denoiser runs only for a source output.
         """
 
     def __init__(
@@ -1172,7 +1212,7 @@ global___GetInfoResponse = GetInfoResponse
 
 @typing.final
 class Load(google.protobuf.message.Message):
-    """The line for a server's models, at one moment."""
+    """The queue for a server's models, at one moment."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1180,9 +1220,9 @@ class Load(google.protobuf.message.Message):
     PASS_SECONDS_FIELD_NUMBER: builtins.int
     RUNNING_SECONDS_FIELD_NUMBER: builtins.int
     callers: builtins.int
-    """The callers that have a call in line."""
+    """The callers that have a call in the queue."""
     pass_seconds: builtins.float
-    """What a recent forward pass took. 0 before the first."""
+    """What a recent forward pass took, without its wait for the device. 0 before the first."""
     running_seconds: builtins.float
     """How long the oldest pass in progress has run. 0 if there is none."""
     def __init__(
@@ -1346,7 +1386,7 @@ class Limits(google.protobuf.message.Message):
     max_set_images: builtins.int
     """Images in one set."""
     max_cache_bytes: builtins.int
-    """Cached model outputs of streams. The least recently used are dropped."""
+    """Cached outputs of forward passes. The least recently used are dropped."""
     max_timesteps: builtins.int
     """T of a schedule."""
     max_shared_bytes: builtins.int

@@ -20,12 +20,14 @@ class PrepServiceStub(object):
     Failures:
     INVALID_ARGUMENT    The message names the field, the value and the rule.
     NOT_FOUND           This server does not hold the image set: upload it again.
+    FAILED_PRECONDITION This server does not host the model that ModelCall.full_fingerprint names.
     RESOURCE_EXHAUSTED  Busy, if the trailer grpc-retry-pushback-ms is present or the message is
     "Concurrent RPC limit exceeded!": wait and retry. Otherwise too large.
     UNAUTHENTICATED     The token is missing or wrong.
     UNAVAILABLE         The server is away: wait and retry.
     The trailer ddpm-prep-error-id matches a failure to its line in the server's log. A call that is
-    busy or cancelled has neither.
+    busy or cancelled has neither. The trailer ddpm-prep-cause is "loading" on UNAVAILABLE from a
+    server that is still starting, and "out-of-memory" on RESOURCE_EXHAUSTED from a full device.
     """
 
     def __init__(self, channel):
@@ -95,12 +97,14 @@ class PrepServiceServicer(object):
     Failures:
     INVALID_ARGUMENT    The message names the field, the value and the rule.
     NOT_FOUND           This server does not hold the image set: upload it again.
+    FAILED_PRECONDITION This server does not host the model that ModelCall.full_fingerprint names.
     RESOURCE_EXHAUSTED  Busy, if the trailer grpc-retry-pushback-ms is present or the message is
     "Concurrent RPC limit exceeded!": wait and retry. Otherwise too large.
     UNAUTHENTICATED     The token is missing or wrong.
     UNAVAILABLE         The server is away: wait and retry.
     The trailer ddpm-prep-error-id matches a failure to its line in the server's log. A call that is
-    busy or cancelled has neither.
+    busy or cancelled has neither. The trailer ddpm-prep-cause is "loading" on UNAVAILABLE from a
+    server that is still starting, and "out-of-memory" on RESOURCE_EXHAUSTED from a full device.
     """
 
     def Prepare(self, request, context):
@@ -239,12 +243,14 @@ class PrepService(object):
     Failures:
     INVALID_ARGUMENT    The message names the field, the value and the rule.
     NOT_FOUND           This server does not hold the image set: upload it again.
+    FAILED_PRECONDITION This server does not host the model that ModelCall.full_fingerprint names.
     RESOURCE_EXHAUSTED  Busy, if the trailer grpc-retry-pushback-ms is present or the message is
     "Concurrent RPC limit exceeded!": wait and retry. Otherwise too large.
     UNAUTHENTICATED     The token is missing or wrong.
     UNAVAILABLE         The server is away: wait and retry.
     The trailer ddpm-prep-error-id matches a failure to its line in the server's log. A call that is
-    busy or cancelled has neither.
+    busy or cancelled has neither. The trailer ddpm-prep-cause is "loading" on UNAVAILABLE from a
+    server that is still starting, and "out-of-memory" on RESOURCE_EXHAUSTED from a full device.
     """
 
     @staticmethod

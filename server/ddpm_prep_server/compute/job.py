@@ -1,12 +1,14 @@
-"""A validated request. Everything past this point trusts it."""
+"""A request that has been read, and whose shapes, types and settings have been checked."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from ddpm_prep._core.conditioning import Conditioning
-from ddpm_prep._core.denoising import Denoising, Seed
+from ddpm_prep._core.denoising import Denoising
 from ddpm_prep._core.formulas import HostArray, Tensors
-from ddpm_prep._core.layout import Layout
+from ddpm_prep._core.info import ModelInfo
+from ddpm_prep._core.layout import Layout, Padding
+from ddpm_prep._core.price import Price
 from ddpm_prep._core.schedules.levels import Levels
 
 
@@ -16,26 +18,27 @@ class Source(Protocol):
     def encode(self, pixels: HostArray) -> tuple[HostArray, HostArray]:
         """The mean and the standard deviation of the scaled latents."""
 
-    def predict(self, x_t: HostArray, timesteps: HostArray, given: Conditioning) -> HostArray: ...
+    def predict(
+        self, x_t: HostArray, timesteps: HostArray, given: Conditioning, padding: Padding
+    ) -> HostArray: ...
 
     def decode(self, x0_hat: HostArray) -> HostArray: ...
+
+
+class SampleSeeds(NamedTuple):
+    """The generator's key, and each sample's position in the run. See docs/seeds.md."""
+
+    key: int
+    positions: HostArray
 
 
 @dataclass(frozen=True)
 class Drawn:
     """Where a stream's samples came from."""
 
-    image_set_id: str
     global_batch_size: int
     image_indices: HostArray
     flipped: HostArray
-
-
-class Price(NamedTuple):
-    """The most that a job's reply takes, and that running it allocates but for any conditions."""
-
-    reply_bytes: int
-    working_bytes: int
 
 
 class Job(NamedTuple):
@@ -47,14 +50,22 @@ class Job(NamedTuple):
     levels: Levels
     inputs: Tensors
     conditioning: Conditioning
-    seed: Seed | None
-    first_index: int
+    seeds: SampleSeeds | None
+    first_index: int = 0
+    padding: Padding = Padding()
     drawn: Drawn | None = None
 
     def describe(self, row: int) -> str:
         """A sample, in terms by which its trainer can find it."""
-        sample, level = self.first_index + row, self.levels.describe(row)
-        if not self.drawn:
-            return f"sample {sample} ({level})"
-        step, index = divmod(sample, self.drawn.global_batch_size)
+        level = self.levels.describe(row)
+        if not (self.drawn and self.seeds):
+            return f"sample {self.first_index + row} ({level})"
+        step, index = divmod(int(self.seeds.positions[row]), self.drawn.global_batch_size)
         return f"sample {index} of step {step} (image {self.drawn.image_indices[row]}, {level})"
+
+
+def overflow_advice(model: ModelInfo | None) -> str:
+    """The end of the error for a model's output that is not finite."""
+    if model and "float16" in model.precision.replace("bfloat16", ""):
+        return "; float16 may have overflowed, so host it with weights=bfloat16 or tf32=true"
+    return ""

@@ -1,24 +1,28 @@
-"""The one way from a job to its tensors: noise, x_t, the prediction, target, reconstructions."""
+"""The one way from a job to its tensors: noise, x_t, the prediction, target, reconstructions.
+
+The job's shapes and settings have been checked. Its tensors' values are checked here, because the
+kernels notice a NaN for free as they compute.
+"""
 
 import numpy as np
 
 from ddpm_prep._core import dtypes, formulas, rules
 from ddpm_prep._core.formulas import Formula, HostArray, Tensors
 from ddpm_prep.errors import InvalidInput
-from ddpm_prep_server.compute import halves, kernels, philox, sampling
-from ddpm_prep_server.compute.job import Job, Source
+from ddpm_prep_server.compute import halves, kernels, sampling
+from ddpm_prep_server.compute.job import Job, Source, overflow_advice
 
 _BRANCHES = {"source_x0_hat": "source_prediction", "adapted_x0_hat": "adapted_prediction"}
 
 
-def run(job: Job, source: Source | None = None, into: Tensors | None = None) -> Tensors:
-    """The tensors that the job asks for, all finite and in its result dtype. It fills `into`."""
-    # A client may be able to write to `into`, and what a model makes of x_t is cached for others.
-    tensors = _Pipeline(job, into if into and not source else {}).outputs(source)
-    for name, place in (into or {}).items():
-        if tensors[name] is not place:
-            place[...] = tensors[name]
-    return tensors
+def run(job: Job, source: Source | None, into: Tensors) -> None:
+    """Fill `into` with the tensors that the job asks for. All their values are finite."""
+    # Without a model, the kernels write straight into it. With one they do not: `into` may be
+    # shared memory, and the model should see x_t as it was computed.
+    tensors = _Pipeline(job, {} if source else into).outputs(source)
+    for name, destination in into.items():
+        if tensors[name] is not destination:
+            destination[...] = tensors[name]
 
 
 class _Pipeline:
@@ -37,20 +41,20 @@ class _Pipeline:
 
     def outputs(self, source: Source | None) -> Tensors:
         job, wide, layout = self._job, self._wide, self._layout
-        if job.seed:
+        if job.seeds:
             name = "target" if self._target == "noise" and "target" in self._into else "noise"
             noise = self._empty(name, dtypes.FLOAT32)
-            philox.fill(noise, job.seed.key, job.seed.first_position)
+            sampling.fill_noise(noise, *job.seeds)
             wide["noise"] = dtypes.cast(noise, layout.working)
         if source and "images" in wide:
-            rules.check_scaled(wide["images"], job.describe)
+            self._check_images()
         if source and layout.encodes:
             wide["images"] = wide["latents"] = self._encode(source)
         # Making x_t is also what checks the inputs, but an image set has been checked.
         if "images" in wide and (source or not job.drawn or "x_t" in layout.outputs):
             self._apply("x_t", formulas.add_noise, "images", "noise")
             self._round("x_t")
-        if source:
+        if source and layout.has_source_output:
             self._predict(source)
 
         if "target" in layout.outputs and self._target:
@@ -58,23 +62,32 @@ class _Pipeline:
         elif "target" in layout.outputs:
             self._apply("target", formulas.TARGET[job.denoising.prediction_type], "images", "noise")
 
+        decodes = "source_pixels" in layout.outputs
         reconstruct = formulas.RECONSTRUCT[job.denoising.prediction_type]
         for name, prediction in _BRANCHES.items():
-            if name in layout.outputs or (source and name == "source_x0_hat"):
+            if name in layout.outputs or (decodes and name == "source_x0_hat"):
                 self._apply(name, reconstruct, "x_t", prediction)
             elif prediction in job.inputs:
                 self._check_inputs(prediction)
-        if source and "source_pixels" in layout.outputs:
+        if source and decodes:
             wide["source_pixels"] = self._from_model(
                 "source_pixels", source.decode(wide["source_x0_hat"])
             )
         return {name: self._narrow(name) for name in layout.outputs}
 
+    def _check_images(self) -> None:
+        """Refuse pictures that a model would take for something else."""
+        images, model = self._wide["images"], self._job.denoising.model
+        rules.check_scaled(images, self._job.describe)
+        takes_latents = self._layout.pixel_shape or (model and model.takes_latents)
+        if takes_latents and not self._layout.encodes:
+            rules.check_not_rgba(images, self._job.describe)
+
     def _encode(self, source: Source) -> HostArray:
         self._check_inputs("images")
         x0, std = source.encode(kernels.widen_images(self._wide["images"], dtypes.FLOAT32))
-        if seed := self._job.seed:
-            x0 = x0 + std * sampling.posterior_noise(seed.key, seed.first_position, x0.shape)
+        if seeds := self._job.seeds:
+            x0 = x0 + std * sampling.posterior_noise(*seeds, x0.shape)
         return self._from_model("latents", x0)
 
     def _predict(self, source: Source) -> None:
@@ -82,14 +95,19 @@ class _Pipeline:
         assert job.levels.timesteps is not None
         if "x_t" in job.inputs:
             self._check_inputs("x_t")
-        prediction = source.predict(wide["x_t"], job.levels.timesteps, job.conditioning)
-        wide["source_prediction"] = self._from_model("source_prediction", prediction)
+        prediction = source.predict(
+            wide["x_t"], job.levels.timesteps, job.conditioning, job.padding
+        )
+        advice = overflow_advice(job.denoising.model)
+        wide["source_prediction"] = self._from_model("source_prediction", prediction, advice)
         self._round("source_prediction")
 
-    def _from_model(self, name: str, array: HostArray) -> HostArray:
+    def _from_model(self, name: str, array: HostArray, advice: str = "") -> HostArray:
         if (row := _first_not_finite(array)) is not None:
             value = array[row][~np.isfinite(array[row])][0]
-            raise InvalidInput(f"the model's {name} has {value} in {self._job.describe(row)}")
+            raise InvalidInput(
+                f"the model's {name} has {value} in {self._job.describe(row)}{advice}"
+            )
         return dtypes.cast(array, self._layout.working)
 
     def _empty(self, name: str, dtype: dtypes.DType) -> HostArray:

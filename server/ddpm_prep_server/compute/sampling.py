@@ -7,6 +7,7 @@ import struct
 import threading
 from enum import IntEnum
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from ddpm_prep_server.compute import philox
 # One at a time bounds the memory, and a window of calls then shuffles a large set only once.
 _shuffling = threading.Lock()
 
-# A stream reads a shuffle from front to back, so only the stretch around its position is kept.
+# A stream reads a shuffled order from front to back, so only the stretch in use is cached.
 # 1024 stretches of max_set_images / 128 indices take 32 bytes an image. Making one takes 20.
 _KEPT_STRETCHES = 1024
 _STRETCHES_IN_LARGEST_SET = 128
@@ -62,9 +63,16 @@ def shared_timesteps(key: int, steps: HostArray, choices: Choices) -> HostArray:
     return _choose(_draw(key, 0, steps, purpose), choices)
 
 
-def posterior_noise(key: int, first_position: int, shape: tuple[int, ...]) -> HostArray:
+def fill_noise(out: HostArray, key: int, positions: HostArray, purpose: int = 0) -> None:
+    """Write each sample's float32 noise, with one kernel call for consecutive positions."""
+    gaps = np.flatnonzero(positions[1:] != positions[:-1] + 1) + 1
+    for start, stop in pairwise([0, *gaps.tolist(), len(positions)]):
+        philox.fill(out[start:stop], key, int(positions[start]), purpose)
+
+
+def posterior_noise(key: int, positions: HostArray, shape: tuple[int, ...]) -> HostArray:
     noise = np.empty(shape, np.float32)
-    philox.fill(noise, key, first_position, _Purpose.POSTERIOR)
+    fill_noise(noise, key, positions, _Purpose.POSTERIOR)
     return noise
 
 
@@ -87,12 +95,12 @@ def image_indices(
     """
     per_pass = images if global_batch > images else images - images % global_batch
     passes, slots = np.divmod(positions, per_pass)
+    numbers, shuffle_of_sample = np.unique(passes, return_inverse=True)
     with _shuffling:
-        if images <= max(_FEW_IMAGES, len(positions)):
-            numbers = np.arange(passes[0], passes[-1] + 1)[:, None]
-            draws = _draw(key, np.arange(images), numbers, _Purpose.SHUFFLE)
+        if images <= _FEW_IMAGES or len(numbers) * images <= 3 * len(positions):
+            draws = _draw(key, np.arange(images), numbers[:, None], _Purpose.SHUFFLE)
             shuffles = np.argsort(draws, axis=1, kind="stable")
-            return np.asarray(shuffles[passes - passes[0], slots], np.int64)
+            return np.asarray(shuffles[shuffle_of_sample, slots], np.int64)
         width = max(1, max_set_images // _STRETCHES_IN_LARGEST_SET)
         offsets = slots % width
         origins = positions - offsets  # the position at which each sample's stretch begins

@@ -8,6 +8,7 @@ tensor aborts the process.
 
 import re
 import threading
+import time
 
 import torch
 
@@ -52,6 +53,7 @@ class Device:
     def __init__(self, device: torch.device) -> None:
         self.lanes = 2 if device.type == "cuda" else 1
         self.fault: str | None = None
+        self.compute_seconds = [0.0] * self.lanes  # of each lane's last pass, without its wait
         self._device = device
         self._backend = torch.get_device_module(device)
         self._compute = self._backend.Stream()
@@ -61,7 +63,7 @@ class Device:
     def run(self, lane: int, stage: Stage, inputs: Inputs) -> Tensors:
         """One forward pass, which uses `inputs` up. Raises MemoryError if it does not fit."""
         try:
-            return self._run(self._copy[lane], stage, inputs)
+            return self._run(lane, stage, inputs)
         except _FatalInput:
             # Never Unavailable: the client would take this batch to the next replica, and end it.
             raise InvalidInput(
@@ -82,15 +84,16 @@ class Device:
             raise RuntimeError(cause)
         raise InvalidInput(f"model {stage.model!r} failed on this batch: {cause}")
 
-    def _run(self, copy: torch.Stream, stage: Stage, inputs: Inputs) -> Tensors:
+    def _run(self, lane: int, stage: Stage, inputs: Inputs) -> Tensors:
         # Each step ends before the next begins, so no stream outlives the memory that it uses.
-        backend = self._backend
+        backend, copy = self._backend, self._copy[lane]
         backend.set_device(self._device)  # It is per thread, and a lane would start on GPU 0.
         with backend.stream(copy):
             arguments = [self._upload(array) for array in inputs.arguments]
             keywords = {name: self._upload(array) for name, array in inputs.keywords.items()}
         with self._computing, backend.stream(self._compute), torch.no_grad():
             self._refuse_if_lost()
+            began = time.monotonic()
             try:
                 results = stage.function(*arguments, **keywords)
             finally:
@@ -99,6 +102,7 @@ class Device:
                 self._wait(self._compute)
                 if self.fault and _BAD_KERNEL.search(self.fault):
                     raise _FatalInput
+            self.compute_seconds[lane] = time.monotonic() - began
             self._refuse_if_lost()
         with backend.stream(copy):
             return {name: tensor.cpu().numpy() for name, tensor in results.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,11 +36,20 @@ class Inputs:
         keywords = {name: array[rows] for name, array in self.keywords.items()}
         return Inputs(tuple(array[rows] for array in self.arguments), keywords)
 
-    @property
-    def signature(self) -> object:
-        """Equal for inputs that can be stacked into one forward pass."""
-        arrays = dict(enumerate(self.arguments)) | dict(self.keywords)
-        return {name: (array.shape[1:], array.dtype) for name, array in arrays.items()}
+    def copy(self) -> Inputs:
+        keywords = {name: array.copy() for name, array in self.keywords.items()}
+        return Inputs(tuple(array.copy() for array in self.arguments), keywords)
+
+    def digest(self) -> bytes:
+        """Equal only for equal inputs."""
+        digest = hashlib.sha256()
+        for name, array in *enumerate(self.arguments), *sorted(self.keywords.items()):
+            digest.update(repr((name, array.dtype, array.shape)).encode())
+            if array.dtype == object:  # prompts
+                digest.update(repr(array.tolist()).encode())
+            else:
+                digest.update(array.ravel().view(np.uint8).data)
+        return digest.digest()
 
     @staticmethod
     def stack(parts: Sequence[Inputs]) -> Inputs:

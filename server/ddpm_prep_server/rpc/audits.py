@@ -32,7 +32,7 @@ def answer(call: Incoming, limits: Limits) -> bytes:
         rules.integer("first_index", request.first_index, 0, rules.MAX_POSITION),
     )
     of_batch = _whole_batch(request, denoising, limits)
-    call.ticket.reserve(working_bytes(step))
+    call.reserve(working_bytes(step))
 
     report, digests = examine(step, of_batch)
     response = write_report(report)

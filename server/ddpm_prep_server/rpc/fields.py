@@ -4,16 +4,19 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from ddpm_prep._core import conditioning, rules
 from ddpm_prep._core.conditioning import Prompts
+from ddpm_prep._core.denoising import Choices, Denoising
 from ddpm_prep._core.formulas import HostArray, Tensors
 from ddpm_prep._core.info import Limits
-from ddpm_prep._core.layout import Forms
+from ddpm_prep._core.layout import Forms, Padding
 from ddpm_prep._core.schedules.schedule import Schedule
-from ddpm_prep._wire import codec, framing
+from ddpm_prep._wire import channel, codec, framing
 from ddpm_prep.errors import InvalidInput
 from ddpm_prep.v1 import prep_pb2, schedule_pb2, tensor_pb2
-from ddpm_prep_server.sharing.turns import Caller
+from ddpm_prep_server.compute import sampling
 
 _MAX_CONDITIONS = 32
 
@@ -58,8 +61,34 @@ def read_prompts(request: Any, name: str, count: int, first_index: int = 0) -> P
     return conditioning.read_prompts(name, texts, count, first_index) if texts else None
 
 
-def read_weights(request: Any, limits: Limits) -> HostArray | None:
-    return read_numbers(request, "timestep_weights", limits, "max_timesteps")
+def read_choices(request: Any, denoising: Denoising, limits: Limits) -> Choices:
+    """The timesteps that a Prepare or Draw request may draw."""
+    stop = request.timestep_stop if request.HasField("timestep_stop") else None
+    weights = read_numbers(request, "timestep_weights", limits, "max_timesteps")
+    return denoising.choices(request.timestep_start, stop, weights)
+
+
+def read_positions(request: Any, count: int) -> HostArray:
+    """The position in the run of each sample of a Prepare or Draw request."""
+    if not request.positions:
+        rules.check_positions(request.first_position, count)
+        return sampling.positions(request.first_position, count)
+    if len(request.positions) != count or count > channel.MAX_POSITIONS:
+        raise InvalidInput(
+            f"positions has {len(request.positions)} entries for {count} samples; it must have "
+            f"one for each, and at most {channel.MAX_POSITIONS}"
+        )
+    rules.check_positions(max(request.positions), 1)
+    positions: HostArray = np.array(request.positions, np.int64)
+    if (np.diff(positions) <= 0).any():
+        raise InvalidInput("positions must rise from each sample to the next")
+    return positions
+
+
+def read_padding(request: Any, count: int, limits: Limits) -> Padding:
+    padding = Padding(request.model.padding_before, request.model.padding_after)
+    limits.check("max_piece_samples", "the number of samples with padding", count + sum(padding))
+    return padding
 
 
 def read_numbers(
@@ -77,11 +106,11 @@ def read_timesteps(request: Any, limits: Limits) -> HostArray | None:
     return read_numbers(request, "timesteps" if request.timesteps else "flow_timesteps", limits)
 
 
-def read_caller(model: prep_pb2.ModelCall, peer: str) -> Caller:
+def read_caller(model: prep_pb2.ModelCall, peer: str) -> str:
+    """The name under which a call takes turns at the models."""
     if len(model.caller_id) > 64:
         raise InvalidInput(f"model.caller_id has {len(model.caller_id)} characters; the most is 64")
-    key = f"id {model.caller_id}" if model.caller_id else f"peer {peer}"
-    return Caller(key, bool(model.caller_id), model.batch_size, model.sequence)
+    return f"id {model.caller_id}" if model.caller_id else f"peer {peer}"
 
 
 def read_schedule(request: Any, limits: Limits) -> Schedule | None:

@@ -2,36 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ddpm_prep._core import rules
 from ddpm_prep._core.conditioning import UNCONDITIONED, Conditioning, Prompts
-from ddpm_prep._core.denoising import Denoising, Seed
+from ddpm_prep._core.denoising import Denoising
 from ddpm_prep._core.image_set import ImageSet
 from ddpm_prep._core.info import Limits, ModelInfo
 from ddpm_prep._core.layout import forms
 from ddpm_prep._wire import codec, framing
-from ddpm_prep.errors import InvalidInput
+from ddpm_prep._wire.info import describe_model
+from ddpm_prep.errors import InvalidInput, ModelMismatch
 from ddpm_prep.v1 import prep_pb2
 from ddpm_prep_server.compute import sampling
-from ddpm_prep_server.compute.job import Drawn, Job
+from ddpm_prep_server.compute.job import Drawn, Job, SampleSeeds
 from ddpm_prep_server.rpc import fields
 from ddpm_prep_server.rpc.layouts import Layouts
-from ddpm_prep_server.sharing.admission import Ticket
 
 _PREDICTIONS = ("source_prediction", "adapted_prediction")
 
 
 class JobReader:
-    def __init__(self, models: Mapping[str, ModelInfo], limits: Limits) -> None:
-        self.models, self.limits = models, limits
+    def __init__(self, models: Mapping[str, ModelInfo], limits: Limits, server_name: str) -> None:
+        self.models, self.limits, self._server_name = models, limits, server_name
         self._layouts = Layouts(models, limits)
 
     def prepare(self, request: prep_pb2.PrepareRequest, payloads: framing.Payloads) -> Job:
-        seed = Seed(request.seed, request.first_position) if request.HasField("seed") else None
+        seed = request.seed if request.HasField("seed") else None
         rules.check_noise_or_seed(request.HasField("noise"), seed is not None)
         return self._from_tensors(request, payloads, ("images", "noise", *_PREDICTIONS), seed)
 
@@ -40,15 +40,17 @@ class JobReader:
         rules.check_some_branch(any(map(request.HasField, branches)))
         return self._from_tensors(request, payloads, ("x_t", *_PREDICTIONS), None)
 
-    def draw(self, request: prep_pb2.DrawRequest, image_set: ImageSet, ticket: Ticket) -> Job:
-        """The job holds copies of its images, so that it keeps no evicted set alive."""
-        first, count = request.first_position, rules.integer("count", request.count, 1)
+    def draw(
+        self, request: prep_pb2.DrawRequest, image_set: ImageSet, reserve: Callable[[int], None]
+    ) -> Job:
+        """The job gets copies of its images, so that it keeps no evicted set alive.
+
+        `reserve` is called with their size before they are made.
+        """
+        count = rules.integer("count", request.count, 1)
         batch_size = rules.integer("global_batch_size", request.global_batch_size, 1, 2**62)
-        rules.check_positions(first, count)
         denoising = self._denoising(request)
-        stop = request.timestep_stop if request.HasField("timestep_stop") else None
-        weights = fields.read_weights(request, self.limits)
-        choices = denoising.choices(request.timestep_start, stop, weights)
+        choices = fields.read_choices(request, denoising, self.limits)
         given = UNCONDITIONED
         if denoising.model:
             its_own = image_set.source_conditions, image_set.source_prompts
@@ -57,12 +59,14 @@ class JobReader:
         layout, price = self._layouts.read(
             request.reply, "images", (images,), denoising.model, True
         )
+        if request.flip:
+            layout.check_can_flip(denoising.model)
         row_bytes = sum(rows[0].nbytes for rows in (image_set.images, *given.arrays.values()))
         row_bytes += image_set.prompt_bytes if given.prompts else 0
-        ticket.expect_request(ticket.nbytes + 2 * count * row_bytes)
+        reserve(2 * count * row_bytes)
 
         key = sampling.stream_key(request.seed, image_set.id)
-        positions = sampling.positions(first, count)
+        positions = fields.read_positions(request, count)
         indices = sampling.image_indices(
             key, positions, len(image_set), batch_size, self.limits.max_set_images
         )
@@ -78,14 +82,13 @@ class JobReader:
             denoising.levels(count, None, denoising.required_schedule().times[entries]),
             {"images": image_set.gather(indices, flipped)},
             given[indices],
-            Seed(key, first),
-            first,
-            Drawn(image_set.id, batch_size, indices, flipped),
+            SampleSeeds(key, positions),
+            padding=fields.read_padding(request, count, self.limits),
+            drawn=Drawn(batch_size, indices, flipped),
         )
 
     def embed(self, request: prep_pb2.EmbedRequest) -> tuple[ModelInfo, Prompts]:
-        rules.check_model_name(request.model.name, self.models)
-        model, count = self.models[request.model.name], len(request.prompts)
+        model, count = self._find_model(request.model), len(request.prompts)
         Denoising.read(None, None, model).check_takes_prompts(True)
         self.limits.check("max_piece_samples", "the number of prompts", count)
         size = count * model.embedding_bytes + 1024
@@ -96,7 +99,7 @@ class JobReader:
         return model, prompts
 
     def _from_tensors(
-        self, request: Any, payloads: framing.Payloads, names: tuple[str, ...], seed: Seed | None
+        self, request: Any, payloads: framing.Payloads, names: tuple[str, ...], seed: int | None
     ) -> Job:
         inputs = fields.read_tensors(request, names, payloads)
         denoising = self._denoising(request)
@@ -112,27 +115,44 @@ class JobReader:
 
         alpha_bar_t = fields.read_numbers(request, "alpha_bar_t", self.limits)
         timesteps = fields.read_timesteps(request, self.limits)
-        draws = seed is not None and alpha_bar_t is None and timesteps is None
-        weights = fields.read_weights(request, self.limits) if "images" in inputs else None
-        rules.check_weights_are_used(weights is not None, draws)
-        if seed:
-            rules.check_positions(seed.first_position, count)
-        if seed and draws:
-            positions = sampling.positions(seed.first_position, count)
-            entries = sampling.timesteps(seed.key, positions, denoising.choices(weights=weights))
-            timesteps = denoising.required_schedule().times[entries]
+        seeds = None if seed is None else SampleSeeds(seed, fields.read_positions(request, count))
+        if seeds and alpha_bar_t is None and timesteps is None:
+            choices = fields.read_choices(request, denoising, self.limits)
+            timesteps = denoising.required_schedule().times[sampling.timesteps(*seeds, choices)]
+        elif "images" in inputs:
+            rules.check_nothing_to_draw(
+                timestep_weights=bool(request.timestep_weights),
+                timestep_start=bool(request.timestep_start),
+                timestep_stop=request.HasField("timestep_stop"),
+            )
         levels = denoising.levels(count, alpha_bar_t, timesteps, first_index)
         given = _read_conditioning(request, denoising, count)
-        return Job(layout, price, denoising, levels, inputs, given, seed, first_index)
+        padding = fields.read_padding(request, count, self.limits)
+        return Job(layout, price, denoising, levels, inputs, given, seeds, first_index, padding)
 
     def _denoising(self, request: Any) -> Denoising:
         schedule = fields.read_schedule(request, self.limits)
         prediction_type = codec.read_prediction_type(request.prediction_type)
         if not request.HasField("model"):
             return Denoising.read(schedule, prediction_type)
-        rules.check_model_name(request.model.name, self.models)
-        model = self.models[request.model.name]
+        model = self._find_model(request.model, prediction_type)
         return Denoising.read(schedule, prediction_type or model.schedule.prediction_type, model)
+
+    def _find_model(
+        self, wanted: prep_pb2.ModelCall, prediction_type: str | None = None
+    ) -> ModelInfo:
+        """If the caller says which model it expects, any other is a mismatch, not bad input."""
+        model = self.models.get(wanted.name)
+        if not wanted.full_fingerprint:
+            rules.check_model_name(wanted.name, self.models)
+            return self.models[wanted.name]
+        if model is None:
+            raise ModelMismatch(f"it is not hosted on {self._server_name}")
+        predicts = model.schedule.prediction_type
+        is_same = wanted.full_fingerprint == model.full_fingerprint
+        if not is_same or prediction_type not in (None, predicts):
+            raise ModelMismatch(f"it has {describe_model(model)} on {self._server_name}")
+        return model
 
 
 def _read_conditioning(request: Any, denoising: Denoising, count: int) -> Conditioning:

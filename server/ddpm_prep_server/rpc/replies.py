@@ -1,4 +1,4 @@
-"""Runs a job into its reply."""
+"""Lays out the reply to a job, so that the job can write its tensors straight into it."""
 
 from dataclasses import dataclass
 from io import BytesIO
@@ -13,12 +13,50 @@ from ddpm_prep._core.layout import Layout
 from ddpm_prep._wire import codec, framing
 from ddpm_prep.errors import InvalidInput
 from ddpm_prep.v1 import prep_pb2
-from ddpm_prep_server.compute import pipeline
-from ddpm_prep_server.compute.job import Job, Source
+from ddpm_prep_server.compute.job import Job
 
 
-def places(job: Job, spans: framing.Payloads) -> Tensors:
-    """The arrays in a client's region that the outputs go to."""
+class ReplyWriter:
+    """Fill `tensors`, and then call `serialize`.
+
+    The tensors lie in the client's shared memory if the request has `spans`. Otherwise large ones
+    lie inside the serialized reply, and small ones are copied into it at the end.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        response: Any,
+        options: prep_pb2.ReplyOptions,
+        spans: framing.Payloads | None,
+    ) -> None:
+        layout = job.layout
+        self._response, self._as_values = response, options.as_values
+        self._is_shared = spans is not None
+        self._serialized: BytesIO | None = None
+        _describe(job, response.batch, options.omit_scales)
+        if spans is not None:
+            self.tensors = _in_shared_memory(job, spans)
+        elif self._as_values or layout.elements * layout.result.itemsize < framing.SMALL_BYTES:
+            self.tensors = {n: np.empty(layout.shape_of(n), layout.result) for n in layout.outputs}
+        else:
+            self._serialized, self.tensors = _serialize_with_gaps(response, layout)
+
+    def serialize(self) -> bytes:
+        if self._serialized:
+            self.tensors.clear()  # A BytesIO copies its buffer if any view of it is left.
+            return self._serialized.getvalue()
+        for name, array in self.tensors.items():
+            message = getattr(self._response.batch, name)
+            if self._is_shared:
+                codec.describe(message, array.shape, array.dtype)
+            else:
+                codec.write_tensor(message, array, self._as_values)
+        return bytes(self._response.SerializeToString())
+
+
+def _in_shared_memory(job: Job, spans: framing.Payloads) -> Tensors:
+    """The outputs, as arrays over the spans that the client named for them."""
     layout = job.layout
     found: Tensors = {}
     for name in spans.keys() - job.inputs.keys() - layout.outputs:
@@ -35,33 +73,8 @@ def places(job: Job, spans: framing.Payloads) -> Tensors:
     return found
 
 
-def write(
-    job: Job,
-    source: Source | None,
-    response: Any,
-    options: prep_pb2.ReplyOptions,
-    shared: Tensors | None,
-) -> bytes:
-    """Run the job. Returns `response`, serialized, with the result as its batch."""
-    batch, as_values = response.batch, options.as_values
-    _describe(job, batch, options.omit_scales)
-    if shared:
-        for name, array in pipeline.run(job, source, shared).items():
-            codec.describe(getattr(batch, name), array.shape, array.dtype)
-    elif as_values or job.layout.elements * job.layout.result.itemsize < framing.SMALL_BYTES:
-        for name, array in pipeline.run(job, source).items():
-            codec.write_tensor(getattr(batch, name), array, as_values)
-    else:
-        # gRPC sends only bytes, and joining finished arrays into them would be one more copy.
-        # A BytesIO hands its buffer over without a copy once no view of it is left.
-        reply, gaps = _lay_out(response, job.layout)
-        pipeline.run(job, source, gaps)
-        del gaps
-        return reply.getvalue()
-    return bytes(response.SerializeToString())
-
-
 def _describe(job: Job, batch: prep_pb2.Batch, omit_scales: bool) -> None:
+    """Fill in all of the reply but its tensors."""
     levels = job.levels
     if not omit_scales:
         signal_scale, noise_scale = levels.scales(FLOAT64)
@@ -82,6 +95,8 @@ def _describe(job: Job, batch: prep_pb2.Batch, omit_scales: bool) -> None:
 
 @dataclass
 class _Gap:
+    """Stands for a tensor's bytes while the reply is laid out."""
+
     name: str
     nbytes: int
 
@@ -89,7 +104,7 @@ class _Gap:
         return self.nbytes
 
 
-def _lay_out(response: Any, layout: Layout) -> tuple[BytesIO, Tensors]:
+def _serialize_with_gaps(response: Any, layout: Layout) -> tuple[BytesIO, Tensors]:
     """The serialized response with gaps for its tensors, and those gaps as arrays."""
     gaps = {}
     for name in layout.outputs:

@@ -5,8 +5,7 @@ from itertools import chain
 from typing import Any
 
 from ddpm_prep import __version__
-from ddpm_prep._core.conditioning import Prompts
-from ddpm_prep._core.formulas import Tensors
+from ddpm_prep._core import price
 from ddpm_prep._core.image_set import ImageSet
 from ddpm_prep._core.info import Info, Limits, ModelInfo
 from ddpm_prep._wire import channel, codec, framing
@@ -14,22 +13,24 @@ from ddpm_prep._wire.framing import Payloads
 from ddpm_prep._wire.info import write_info
 from ddpm_prep.errors import InvalidInput, TooLarge
 from ddpm_prep.v1 import prep_pb2
+from ddpm_prep_server.compute import pipeline
 from ddpm_prep_server.compute.job import Job
 from ddpm_prep_server.models.host import ModelHost
-from ddpm_prep_server.rpc import audits, fields, regions, replies, uploads
+from ddpm_prep_server.rpc import audits, fields, regions, uploads
 from ddpm_prep_server.rpc.gate import Incoming, Serve
 from ddpm_prep_server.rpc.image_store import ImageStore
 from ddpm_prep_server.rpc.jobs import JobReader
+from ddpm_prep_server.rpc.replies import ReplyWriter
 from ddpm_prep_server.sharing.cache import OutputCache
 from ddpm_prep_server.sharing.source import SharedSource
-from ddpm_prep_server.sharing.turns import Place, Turns
+from ddpm_prep_server.sharing.turns import QueuedCall, Turns
 
 
 class Service:
     def __init__(self, host: ModelHost, turns: Turns | None, limits: Limits, name: str) -> None:
         self._host, self._turns, self._limits = host, turns, limits
         models = {name: model.info for name, model in host.models.items()}
-        self._read = JobReader(models, limits)
+        self._read = JobReader(models, limits, name)
         self._store = ImageStore(limits.max_image_set_bytes)
         self._cache = OutputCache(limits.max_cache_bytes)
         self.regions = regions.Regions(limits.max_shared_bytes)
@@ -49,17 +50,18 @@ class Service:
         }
 
     def keep_open(self, call: Incoming) -> bytes:
-        if call.largest > channel.LINE_BYTES:
+        """Answer one message of a KeepOpen call."""
+        if call.largest > channel.KEPT_OPEN_BYTES:
             raise TooLarge(
                 f"the message has {call.largest} bytes; on a call that is kept open the most is "
-                f"{channel.LINE_BYTES}, so send it as a unary call"
+                f"{channel.KEPT_OPEN_BYTES}, so send it as a unary call"
             )
         envelope, lifted = framing.decode(prep_pb2.KeepOpenRequest, call.only_message())
         response, field = prep_pb2.KeepOpenResponse(), envelope.WhichOneof("call")
         if field is None:
             raise InvalidInput("the message has none of prepare, reconstruct, draw and share")
         if field == "share":
-            call.is_last = False  # The message that it is for comes next.
+            call.is_last = False  # The message that will use the region comes next.
             response.server_id = self._server_id
             if region := self.regions.create(envelope.share.size):
                 response.region.CopyFrom(region)
@@ -69,58 +71,64 @@ class Service:
         payloads = {path.removeprefix(f"{field}."): data for path, data in lifted.items()}
         if not (envelope.region or envelope.spans):
             job = self._job(call, request, payloads)
-            if job.price.reply_bytes > 2 * channel.LINE_BYTES:
-                call.is_last = response.last = True  # gRPC holds on to it while the call is idle.
-            return self._answer(call, request, job, response)
+            if job.price.reply_bytes > 2 * channel.KEPT_OPEN_BYTES:
+                # gRPC keeps the last reply in memory for as long as the call stays open.
+                call.is_last = response.last = True
+            return self._run(call, request, job, response)
         with self.regions.using(envelope.region) as memory:
             spans = regions.read_spans(envelope.spans, memory)
             job = self._job(call, request, payloads | spans)
-            return self._answer(call, request, job, response, replies.places(job, spans))
+            return self._run(call, request, job, response, spans)
 
     def _batch(self, call: Incoming) -> bytes:
         request_type = getattr(prep_pb2, f"{call.method}Request")
         request, payloads = framing.decode(request_type, call.only_message())
         response = getattr(prep_pb2, f"{call.method}Response")()
-        return self._answer(call, request, self._job(call, request, payloads), response)
+        return self._run(call, request, self._job(call, request, payloads), response)
 
     def _job(self, call: Incoming, request: Any, payloads: Payloads) -> Job:
         if call.method == "Draw":
-            return self._read.draw(request, self._store.get(request.image_set_id), call.ticket)
+            return self._read.draw(
+                request, self._store.get(request.image_set_id), call.reserve_inputs
+            )
         if call.method == "Prepare":
             return self._read.prepare(request, payloads)
         return self._read.reconstruct(request, payloads)
 
-    def _answer(
-        self, call: Incoming, request: Any, job: Job, response: Any, places: Tensors | None = None
+    def _run(
+        self, call: Incoming, request: Any, job: Job, response: Any, spans: Payloads | None = None
     ) -> bytes:
-        """Wait for memory, and for a turn if the job needs a model, and then run it."""
-        needed, source = job.price.working_bytes, None
+        """Wait for memory, run the job, and return its reply. `spans` are in shared memory."""
+        source = None
         if model := job.denoising.model:
-            prompts = job.conditioning.prompts or ()
-            needed += 2 * job.conditioning.nbytes + _embedding_bytes(model, prompts)
-            self._host.models[model.name].check(job.layout.shape, job.conditioning)
-            source = self._wait_for_model(call, request.model, needed, job)
+            if job.layout.has_source_output:
+                self._host.models[model.name].check(job.layout.shape, job.conditioning)
+            source = self._queue_for_model(call, request.model, _bytes_with_model(job, model))
             response.batch.server_name = self._info.server_name
-            response.batch.prompt_cut = source.cuts_any(prompts)
-        call.ticket.reserve(needed)
-        return replies.write(job, source, response, request.reply, places)
+            response.batch.prompt_cut = source.cuts_any(job.conditioning.prompts or ())
+        else:
+            call.reserve(job.price.working_bytes)
+        reply = ReplyWriter(job, response, request.reply, spans)
+        pipeline.run(job, source, into=reply.tensors)
+        return reply.serialize()
 
-    def _wait_for_model(
-        self, call: Incoming, named: prep_pb2.ModelCall, needed: int, job: Job | None
+    def _queue_for_model(
+        self, call: Incoming, wanted: prep_pb2.ModelCall, working_bytes: int
     ) -> SharedSource:
-        assert self._turns
-        ticket = call.ticket
-        ticket.check_room(needed)
-        place = Place(fields.read_caller(named, call.peer()), ticket.nbytes, needed)
-        ticket.keep(self._turns.holding(place, ticket.when_ended))
-        return SharedSource(self._host.models[named.name], job, place, self._turns, self._cache)
+        """Returns once the call has its memory. It stays in the queue until it ends."""
+        turns, caller = self._turns, fields.read_caller(wanted, call.peer())
+        assert turns
+        queued = QueuedCall(caller, wanted.sequence, call.reservation, working_bytes)
+        turns.join(queued)
+        call.ended.add_done_callback(lambda _: turns.leave(queued))
+        queued.admitted.result()
+        return SharedSource(self._host.models[wanted.name], queued, turns, self._cache)
 
     def _embed(self, call: Incoming) -> bytes:
         request, _ = framing.decode(prep_pb2.EmbedRequest, call.only_message())
         model, prompts = self._read.embed(request)
-        needed = _embedding_bytes(model, prompts)
-        source = self._wait_for_model(call, request.model, needed, None)
-        call.ticket.reserve(needed)
+        working_bytes = price.of_conditions(model, 0, len(prompts))
+        source = self._queue_for_model(call, request.model, working_bytes)
         response = prep_pb2.EmbedResponse(
             prompt_cut=source.cuts_any(prompts),
             model_full_fingerprint=model.full_fingerprint,
@@ -142,9 +150,9 @@ class Service:
         response.image_set_id = image_set.id
         if not header.HasField("draw"):
             return response.SerializeToString()
-        job = self._read.draw(header.draw, image_set, call.ticket)
+        job = self._read.draw(header.draw, image_set, call.reserve_inputs)
         del image_set  # It may be evicted while the job waits for its turn.
-        return self._answer(call, header.draw, job, response)
+        return self._run(call, header.draw, job, response)
 
     def _receive(self, call: Incoming) -> tuple[prep_pb2.UploadPiecesRequest, ImageSet, bool]:
         """The first message, the set, and whether it had to be sent."""
@@ -173,6 +181,8 @@ class Service:
         return response.SerializeToString()
 
 
-def _embedding_bytes(model: ModelInfo, prompts: Prompts) -> int:
-    """Embeddings are copied on their way from the device, into the cache and out again."""
-    return 5 * len(prompts) * model.embedding_bytes
+def _bytes_with_model(job: Job, model: ModelInfo) -> int:
+    """The most that a job allocates. A row of padding is priced like a sample."""
+    count, given = job.layout.shape[0], job.conditioning
+    for_conditions = price.of_conditions(model, given.nbytes, len(given.prompts or ()))
+    return (job.price.working_bytes + for_conditions) * (count + sum(job.padding)) // count

@@ -17,6 +17,7 @@ _CODES: dict[type[Exception], grpc.StatusCode] = {
     errors.TooLarge: _Code.RESOURCE_EXHAUSTED,
     errors.Busy: _Code.RESOURCE_EXHAUSTED,
     errors.UnknownImageSet: _Code.NOT_FOUND,
+    errors.ModelMismatch: _Code.FAILED_PRECONDITION,
     errors.Unauthenticated: _Code.UNAUTHENTICATED,
     errors.Unavailable: _Code.UNAVAILABLE,
     Cancelled: _Code.CANCELLED,
@@ -34,8 +35,13 @@ def report(
     code = next((_CODES[kind] for kind in type(error).__mro__ if kind in _CODES), _Code.INTERNAL)
     metrics.CALLS.labels(method, code.name).inc()
     details = str(error)[:_MAX_DETAILS]
+    cause = [
+        (channel.CAUSE_TRAILER, n) for n, kind in channel.CAUSES.items() if type(error) is kind
+    ]
     if isinstance(error, errors.Busy):
         _push_back(context, error)
+    elif isinstance(error, errors.StillLoading):
+        context.set_trailing_metadata(tuple(cause))
     elif code is not _Code.CANCELLED:
         level, fields = logging.WARNING, dict[str, object](message=details)
         if code is _Code.INTERNAL:
@@ -45,7 +51,7 @@ def report(
         logs.log(
             level, "call failed", id=error_id, method=method, code=code.name, peer=peer, **fields
         )
-        context.set_trailing_metadata(((channel.ERROR_ID_TRAILER, error_id),))
+        context.set_trailing_metadata(((channel.ERROR_ID_TRAILER, error_id), *cause))
     return code, details
 
 

@@ -17,7 +17,7 @@ from ddpm_prep_server.runtime.settings import Settings
 def check_free(settings: Settings) -> None:
     """gRPC would replace a live Unix socket, or settle for one of a host name's addresses."""
     ports = [settings.health_port, settings.metrics_port]
-    check_socket_path(settings)
+    _check_socket_path(settings)
     if not settings.socket_path:
         ports.append(int(settings.listen.rpartition(":")[2]))
     for port in filter(None, ports):
@@ -55,7 +55,7 @@ def bind(server: grpc.Server, address: str, tls: grpc.ServerCredentials | None =
     return address if address.startswith("unix:") else f"{address.rpartition(':')[0]}:{port}"
 
 
-def check_socket_path(settings: Settings) -> None:
+def _check_socket_path(settings: Settings) -> None:
     if not (path := settings.socket_path):
         return
     if os.path.exists(path) and not stat.S_ISSOCK(os.stat(path).st_mode):

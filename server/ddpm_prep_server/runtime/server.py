@@ -17,9 +17,10 @@ from ddpm_prep._wire import channel
 from ddpm_prep.errors import Unavailable
 from ddpm_prep_server.models.host import ModelHost
 from ddpm_prep_server.rpc import health
-from ddpm_prep_server.rpc.gate import Gate, TokenCheck
+from ddpm_prep_server.rpc.gate import Gate, Methods, TokenCheck
 from ddpm_prep_server.runtime import listening
 from ddpm_prep_server.runtime.settings import Settings
+from ddpm_prep_server.sharing.admission import Admission
 from ddpm_prep_server.sharing.turns import Turns
 from ddpm_prep_server.telemetry import logs
 
@@ -42,7 +43,7 @@ class Running:
         if self.models.device and (cause := self.models.device.fault):
             logs.log(logging.CRITICAL, "device lost", cause=cause)
             return True
-        if self.turns and self.turns.load()[2] > self.max_pass_seconds:
+        if self.turns and self.turns.load().running_seconds > self.max_pass_seconds:
             logs.log(logging.CRITICAL, "forward pass hung", max_pass_seconds=self.max_pass_seconds)
             self.turns.abandon(Unavailable("a forward pass has hung, so the server is stopping"))
             return True
@@ -57,12 +58,18 @@ def running(settings: Settings) -> Iterator[Running]:
     status = health.Health()
     with ExitStack() as stack:
         side_ports = _open_side_ports(stack, settings, status)
-        models = ModelHost(settings.models, settings.device)
-        turns = Turns(models.device, settings.limits) if models.device else None
+        # The port opens first, so that a trainer can tell a loading server from a wrong address.
+        methods = Methods()
+        server, address = _listen(settings, credentials, methods, status)
+        stack.callback(server.stop, None)
+
+        models, admission = ModelHost(settings.models, settings.device), Admission(settings.limits)
+        turns = Turns(models.device, admission, settings.limits) if models.device else None
         if turns:
+            turns.start()
             stack.callback(turns.stop)
-        server, address, gate = _build(stack, settings, credentials, models, turns, status)
-        server.start()
+        gate = Gate(admission, settings.limits)
+        methods.handlers = _make_handlers(stack, settings, address, models, turns, gate)
         try:
             status.ready = True
             logs.log(logging.INFO, "serving", address=address, version=__version__, **side_ports)
@@ -96,39 +103,44 @@ def _open_side_ports(stack: ExitStack, settings: Settings, status: health.Health
     return addresses
 
 
-def _build(
-    stack: ExitStack,
+def _listen(
     settings: Settings,
     credentials: grpc.ServerCredentials | None,
-    models: ModelHost,
-    turns: Turns | None,
+    methods: Methods,
     status: health.Health,
-) -> tuple[grpc.Server, str, Gate]:
-    # This import compiles the kernels. It comes late so that probes are answered meanwhile.
-    from ddpm_prep_server.rpc.service import Service
-
+) -> tuple[grpc.Server, str]:
     limits = settings.limits
     options = _OPTIONS | {"grpc.max_receive_message_length": limits.max_message_bytes}
     server = grpc.server(
         ThreadPoolExecutor(limits.max_calls, "call"),
-        handlers=[status.handler(reads_requests=not settings.token)],
+        handlers=[methods, status.handler(reads_requests=not settings.token)],
         interceptors=[TokenCheck(settings.token)] if settings.token else [],
         options=list(options.items()),
         maximum_concurrent_rpcs=limits.max_calls,
     )
-    listening.check_socket_path(settings)  # again, since loading the models took a while
     address = listening.bind(server, settings.listen, credentials)
-    service = Service(models, turns, limits, f"{socket.gethostname()[:64]} at {address[-108:]}")
-    gate = Gate(limits)
-    handlers = {name: gate.unary(name, serve) for name, serve in service.unary_methods().items()}
-    handlers["KeepOpen"] = gate.kept_open("KeepOpen", service.keep_open)
-    server.add_generic_rpc_handlers(
-        [grpc.method_handlers_generic_handler(channel.SERVICE, handlers)]
-    )
-    stack.enter_context(_tidying(gate.close_idle_lines, service.regions.expire))
     services = [channel.SERVICE, health.SERVICE, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(services, server)
-    return server, address, gate
+    server.start()
+    return server, address
+
+
+def _make_handlers(
+    stack: ExitStack,
+    settings: Settings,
+    address: str,
+    models: ModelHost,
+    turns: Turns | None,
+    gate: Gate,
+) -> dict[str, "grpc.RpcMethodHandler[bytes, bytes]"]:
+    # This import compiles the kernels. It comes late so that probes are answered meanwhile.
+    from ddpm_prep_server.rpc.service import Service
+
+    name = f"{socket.gethostname()[:64]} at {address[-108:]}"
+    service = Service(models, turns, settings.limits, name)
+    stack.enter_context(_tidying(gate.close_idle_calls, service.regions.expire))
+    handlers = {name: gate.unary(name, serve) for name, serve in service.unary_methods().items()}
+    return handlers | {"KeepOpen": gate.kept_open("KeepOpen", service.keep_open)}
 
 
 @contextmanager

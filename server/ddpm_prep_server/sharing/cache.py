@@ -1,83 +1,53 @@
-"""Lets calls share a model's outputs, sample by sample."""
+"""Lets calls share forward passes: a pass with the same inputs as an earlier one is not run again.
+
+Whole passes are shared, and never some of their rows. A sample's last bits depend on the size of
+its pass and on its row there, so this way a result does not depend on what was cached.
+"""
 
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable
 from concurrent.futures import Future
+from functools import partial
 
 import numpy as np
 from cachetools import LRUCache
 
 from ddpm_prep._core.formulas import Tensors
-from ddpm_prep_server.models.stage import Stage
-from ddpm_prep_server.sharing.cancellation import Ended, wait_for
+from ddpm_prep_server.models.stage import Inputs, Stage
 from ddpm_prep_server.telemetry import metrics
 
-_ENTRY_BYTES = 1024  # the objects around a sample's arrays
-
-_Samples = dict[Hashable, Tensors]
-_Compute = Callable[[list[int]], Iterator[Tensors]]  # the outputs for these rows, pass by pass
+_ENTRY_BYTES = 4096  # the Python objects around a pass's arrays
 
 
 class OutputCache:
     def __init__(self, budget: int) -> None:
-        self._samples: LRUCache[Hashable, Tensors] = LRUCache(budget, _cost)
-        self._in_flight: dict[Hashable, Future[_Samples]] = {}
+        self._finished: LRUCache[Hashable, Future[Tensors]] = LRUCache(budget, _cost)
+        self._unfinished: dict[Hashable, Future[Tensors]] = {}
         self._lock = threading.Lock()
 
-    def get(
-        self, stage: Stage, samples: Sequence[Hashable], compute: _Compute, ended: Ended
-    ) -> list[Tensors]:
-        """Each key's sample. Only those that no other call has or is computing are computed."""
-        keys: list[Hashable] = [(stage, sample) for sample in samples]
-        found: _Samples = {}
-        computed = 0
-        # It takes another round if a call that we joined is cancelled.
-        while missing := {key: row for row, key in enumerate(keys) if key not in found}:
-            mine, joined = {}, set()
-            claim: Future[_Samples] = Future()
-            with self._lock:
-                for key, row in missing.items():
-                    if key in self._samples:
-                        found[key] = self._samples[key]
-                    elif (owner := self._in_flight.setdefault(key, claim)) is claim:
-                        mine[key] = row
-                    else:
-                        joined.add(owner)
-            if mine:
-                found |= self._compute(mine, compute, claim)
-                computed += len(mine)
-            for other in joined:
-                found |= wait_for(other, ended)
-        metrics.CACHE_MISSES.labels(stage.name).inc(computed)
-        metrics.CACHE_HITS.labels(stage.name).inc(len(keys) - computed)
-        return [found[key] for key in keys]
+    def find_or_add(self, stage: Stage, inputs: Inputs) -> tuple[Future[Tensors], bool]:
+        """The pass's outputs, and whether it is new. Whoever adds a new one has to run it."""
+        key = stage, inputs.digest()
+        with self._lock:
+            outputs = self._finished.get(key) or self._unfinished.get(key)
+            is_new = outputs is None
+            if outputs is None:
+                outputs = self._unfinished[key] = Future()
+                outputs.add_done_callback(partial(self._keep, key))
+        counter = metrics.CACHE_MISSES if is_new else metrics.CACHE_HITS
+        counter.labels(stage.name).inc(len(inputs))
+        return outputs, is_new
 
-    def _compute(
-        self, rows: dict[Hashable, int], compute: _Compute, claim: "Future[_Samples]"
-    ) -> _Samples:
-        """What is finished is kept, even if the call then fails or is cancelled."""
-        samples: _Samples = {}
-        keys = iter(rows)
-        try:
-            for outputs in compute(list(rows.values())):
-                for at in range(len(next(iter(outputs.values())))):
-                    # Copies, or one cached sample would keep its whole batch alive.
-                    samples[next(keys)] = {k: v[at : at + 1].copy() for k, v in outputs.items()}
-            return samples
-        finally:
-            sound = {key: sample for key, sample in samples.items() if _is_finite(sample)}
-            with self._lock:
-                for key in rows:
-                    del self._in_flight[key]
-                for key, sample in sound.items():
-                    if _cost(sample) <= self._samples.maxsize:
-                        self._samples[key] = sample
-            claim.set_result(sound)
+    def _keep(self, key: Hashable, outputs: Future[Tensors]) -> None:
+        """A failure or a NaN is not kept, since the next attempt may go better."""
+        is_sound = not outputs.exception() and all(
+            np.isfinite(array).all() for array in outputs.result().values()
+        )
+        with self._lock:
+            del self._unfinished[key]
+            if is_sound and _cost(outputs) <= self._finished.maxsize:
+                self._finished[key] = outputs
 
 
-def _is_finite(sample: Tensors) -> bool:
-    return all(np.isfinite(array).all() for array in sample.values())
-
-
-def _cost(sample: Tensors) -> int:
-    return _ENTRY_BYTES + sum(array.nbytes for array in sample.values())
+def _cost(outputs: Future[Tensors]) -> int:
+    return _ENTRY_BYTES + sum(array.nbytes for array in outputs.result().values())

@@ -1,13 +1,6 @@
-"""Lets work that waits on something else give up when its caller has gone."""
-
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import Any, TypeAlias, TypeVar
+"""The reasons for which a waiting call ends without a result."""
 
 from ddpm_prep.errors import Busy, Error
-
-T = TypeVar("T")
-
-Ended: TypeAlias = "Future[None]"  # done once the call is over, for whatever reason
 
 
 class Cancelled(Error):
@@ -15,15 +8,8 @@ class Cancelled(Error):
 
 
 class TurnedAway(Busy):
+    """The queue for the models is full. The caller should try again after `come_back_in_s`."""
+
     def __init__(self, come_back_in_s: float) -> None:
-        super().__init__("the server is busy: the line for its models is full")
+        super().__init__("the server is busy: the queue for its models is full")
         self.come_back_in_s = come_back_in_s
-
-
-def wait_for(work: "Future[T]", ended: Ended) -> T:
-    either: list[Future[Any]] = [work, ended]
-    wait(either, return_when=FIRST_COMPLETED)
-    if not work.done():
-        ended.result()  # It may carry a reason of its own.
-        raise Cancelled("the call ended before its result was ready")
-    return work.result()

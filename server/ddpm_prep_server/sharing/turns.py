@@ -1,300 +1,250 @@
-"""Decides whose turn it is, for a model's memory and for its device.
+"""Decides which call gets memory next, and which gets the device next.
 
-Calls for a model stand in one line. A call holds only its request until it is admitted to memory,
-and then hands in forward passes one by one. For both, the caller that was served longest ago goes
-first.
+All calls for the models wait in one queue. A call waits for memory first, and then submits its
+forward passes. For both, the caller that was served longest ago goes first. A caller is one stream,
+or one thread of a client, and may have several calls in the queue.
 
-The line is bounded, to leave calls and memory for work without a model. When it is full, the call
-that is furthest from its turn is sent away, and not the one that came last. Its caller keeps its
-place, and is told to come back before that turn. So any number of callers advance at one rate.
+The queue is bounded, to leave room for calls that need no model. When it is full, the call that is
+furthest from its turn is sent away, not the one that came last. Its caller keeps its position, and
+is told to come back before its turn. So any number of callers advance at the same rate.
 """
 
 from __future__ import annotations
 
 import bisect
 import itertools
-import logging
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cachetools import LRUCache, TTLCache
 
 from ddpm_prep._core.formulas import Tensors
 from ddpm_prep._core.info import Limits
-from ddpm_prep.errors import Error, TooLarge
+from ddpm_prep.errors import Error
 from ddpm_prep_server.models.stage import Inputs, Stage
+from ddpm_prep_server.sharing.admission import Admission, Reservation
 from ddpm_prep_server.sharing.cancellation import Cancelled, TurnedAway
-from ddpm_prep_server.telemetry import logs, metrics
+from ddpm_prep_server.sharing.splitting import Splitter
+from ddpm_prep_server.telemetry import metrics
 
 if TYPE_CHECKING:
     from ddpm_prep_server.models.device import Device
 
-_LINGER_S = 0.02  # how long a piece waits for the rest of its batch
 _AWAY_S = 6  # a little more than the longest that a caller is told to stay away
-_SHRUNK_FOR_S = 300  # after that the memory may be free again, so the full size gets another try
 
 
-@dataclass(frozen=True)
-class Caller:
-    """Who waits. Only an `identified` caller's calls may share a forward pass."""
-
-    key: str
-    identified: bool
-    batch_size: int
-    sequence: int
-
-
-@dataclass(eq=False)
-class _Pass:
+class ForwardPass(NamedTuple):
     stage: Stage
     inputs: Inputs
-    arrived: float = field(default_factory=time.monotonic)
-    outputs: Future[Tensors] = field(default_factory=Future)
+    outputs: Future[Tensors]
 
 
 @dataclass(eq=False)
-class Place:
-    """One call in the line."""
-
-    caller: Caller
-    request_bytes: int
-    working_bytes: int
+class QueuedCall:
+    caller: str
+    sequence: int  # Among one caller's calls, the lowest goes first.
+    reservation: Reservation  # It holds only the request until the call is admitted.
+    working_bytes: int  # what admission adds to the reservation
     admitted: Future[None] = field(default_factory=Future)
-    dismissed: Future[None] = field(default_factory=Future)  # with the reason as its exception
-    waiting: _Pass | None = None
-    begun: bool = False
+    dismissed: Future[None] = field(default_factory=Future)  # Its exception is the reason.
+    passes: deque[ForwardPass] = field(default_factory=deque)  # submitted, and not yet begun
+    joined_at: float = 0.0
+    has_begun: bool = False  # whether the device has begun any of its passes
+
+
+class Load(NamedTuple):
+    """`Load` in prep.proto describes the fields."""
+
+    callers: int
+    pass_seconds: float
+    running_seconds: float
 
 
 class Turns:
-    def __init__(self, device: Device, limits: Limits) -> None:
-        self._device = device
-        self._max_places = limits.max_calls * 3 // 4
-        self._max_waiting_bytes = limits.max_bytes_in_flight // 8
-        self._max_admitted_bytes = limits.max_bytes_in_flight // 4
-        self._line: list[Place] = []
-        # When each caller was served: the turns given by then, and a count that breaks ties.
+    def __init__(
+        self,
+        device: Device,
+        admission: Admission,
+        limits: Limits,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._lanes, self._splitter = device.lanes, Splitter(device, clock)
+        self._admission, self._clock = admission, clock
+        self._max_calls = limits.max_calls * 3 // 4
+        self._max_waiting_bytes = limits.max_bytes_in_flight // 8  # of calls not yet admitted
+
+        self._changed = threading.Condition()  # It guards all that follows.
+        self._queue: list[QueuedCall] = []  # sorted by sequence
+        # For each caller: how many turns had been given when it last had one, and a tie-breaker.
         self._served: LRUCache[str, tuple[int, int]] = LRUCache(1 << 16)
-        self._away: TTLCache[str, None] = TTLCache(1 << 16, _AWAY_S)  # callers told to come back
-        self._clock = itertools.count()
+        self._tie_breakers = itertools.count()
         self._turns_given = self._newcomers_turn = 0
-        self._shrunk: TTLCache[object, int] = TTLCache(256, _SHRUNK_FOR_S)
-        self._changed = threading.Condition()
-        self._stopping = False
-        self._running: dict[int, tuple[float, list[_Pass]]] = {}  # by lane, with when they began
-        self._pass_seconds = 0.0
-        for lane in range(device.lanes):
-            threading.Thread(target=self._work, args=(lane,), name="model", daemon=True).start()
+        self._away: TTLCache[str, None] = TTLCache(1 << 16, _AWAY_S, clock)  # told to come back
+        self._running: dict[int, ForwardPass] = {}  # by lane
+        self._running_since = 0.0
+        self._pass_seconds = 0.0  # a moving average
+        self._is_stopping = False
+        admission.on_release = self._admit
+        metrics.MODEL_WAITING.set_function(lambda: len(self._queue))
 
-    @contextmanager
-    def holding(
-        self, place: Place, when_ended: Callable[[Callable[[], None]], None]
-    ) -> Iterator[None]:
-        """Stand in line for the length of the block, which starts once the call may allocate."""
-        try:
-            with self._changed:
-                self._away.pop(place.caller.key, None)
-                if place.caller.key not in self._served:
-                    self._welcome(place.caller.key)
-                bisect.insort(self._line, place, key=lambda other: other.caller.sequence)
-                self._admit()
-                self._make_room()
-            when_ended(
-                lambda: self._dismiss(place, Cancelled("the call ended before its turn came"))
-            )
-            place.admitted.result()
-            yield
-        finally:
-            with self._changed:
-                if place in self._line:
-                    self._line.remove(place)
-                self._admit()
+    def start(self) -> None:
+        """Run passes in the background, with one thread for each of the device's lanes."""
 
-    def run(self, place: Place, stage: Stage, inputs: Inputs) -> Iterator[Tensors]:
-        """The outputs of each pass over `inputs`. A pass that has begun is always delivered."""
-        done = 0
-        with metrics.MODEL_WAITING.track_inprogress():
-            while done < len(inputs):
-                with self._changed:
-                    if place.dismissed.done():
-                        place.dismissed.result()
-                    part = inputs[done : done + self._micro_batch(stage, inputs)]
-                    place.waiting = handed_in = _Pass(stage, part)
-                    self._changed.notify_all()
-                with suppress(MemoryError):  # The micro-batch is smaller now.
-                    yield handed_in.outputs.result()
-                    done += len(part)
+        def work(lane: int) -> None:
+            while self.run_next_pass(lane):
+                pass
 
-    def load(self) -> tuple[int, float, float]:
-        """The callers that wait, a recent pass's seconds, and those of the oldest running one."""
-        with self._changed:
-            ages = [time.monotonic() - began for began, _ in self._running.values()]
-            return self._count_callers(), self._pass_seconds, max(ages, default=0.0)
-
-    def abandon(self, reason: Error) -> None:
-        """Fail every call in line, and those whose pass will never end."""
-        with self._changed:
-            for place in self._line.copy():
-                self._dismiss(place, reason)
-            for _, passes in self._running.values():
-                for part in passes:
-                    _fail(part.outputs, reason)
+        for lane in range(self._lanes):
+            threading.Thread(target=work, args=(lane,), name="model", daemon=True).start()
 
     def stop(self) -> None:
         with self._changed:
-            self._stopping = True
+            self._is_stopping = True
             self._changed.notify_all()
 
-    def _count_callers(self) -> int:
-        return len({place.caller.key for place in self._line}.union(self._away))
+    def join(self, call: QueuedCall) -> None:
+        """Put the call in the queue. Its `admitted` is done once it has its memory."""
+        self._admission.check_size(call.reservation.nbytes + call.working_bytes)
+        with self._changed:
+            call.joined_at = self._clock()
+            self._away.pop(call.caller, None)
+            if call.caller not in self._served:
+                self._welcome(call.caller)
+            bisect.insort(self._queue, call, key=lambda other: other.sequence)
+            self._admit()
+            while last := self._call_to_send_away():
+                self._away[last.caller] = None
+                # All the other calls go first, so this is at most halfway to its turn. If it came
+                # back sooner, a crowd of retries would use up the rest of max_calls.
+                self.leave(last, TurnedAway((len(self._queue) - 1) * self._pass_seconds / 2))
 
-    def _welcome(self, key: str) -> None:
-        """A new caller counts as served a round ago, though after those that were new before it.
+    def submit(self, call: QueuedCall, forward_pass: ForwardPass) -> None:
+        with self._changed:
+            if call.dismissed.done():
+                _fail(forward_pass.outputs, call.dismissed.exception())
+            else:
+                call.passes.append(forward_pass)
+                self._changed.notify_all()
 
-        Behind everyone, the last of a crowd that starts together would wait for the second and
-        third turns of the first. Ahead of everyone, ever new callers would starve the others.
-        """
-        a_round_ago = self._turns_given - self._count_callers()
-        self._newcomers_turn = max(self._newcomers_turn, a_round_ago)
-        self._served[key] = self._newcomers_turn, next(self._clock)
-
-    def _send_to_back(self, key: str) -> None:
-        self._served[key] = self._turns_given, next(self._clock)
-
-    def _in_order(self) -> list[Place]:
-        """Every caller's first call, then every caller's second, and so on."""
-        earlier, keys = Counter[str](), {}
-        for place in self._line:
-            keys[place] = earlier[place.caller.key], self._served[place.caller.key]
-            earlier[place.caller.key] += 1
-        return sorted(keys, key=keys.__getitem__)
-
-    def _admit(self) -> None:
-        """Give memory in order. No call passes one that does not fit yet, which could starve."""
-        held = sum(p.request_bytes + p.working_bytes for p in self._line if p.admitted.done())
-        for place in self._in_order():
-            if not place.admitted.done():
-                needed = place.request_bytes + place.working_bytes
-                if held and held + needed > self._max_admitted_bytes:
-                    return
-                held += needed
-                place.admitted.set_result(None)
-
-    def _make_room(self) -> None:
-        while True:
-            candidates = [place for place in self._line if not place.admitted.done()]
-            if len(self._line) > self._max_places:
-                candidates = [place for place in self._line if not place.begun]
-            elif (
-                len(candidates) < 2
-                or sum(p.request_bytes for p in candidates) <= self._max_waiting_bytes
-            ):
-                return
-            last = next(place for place in reversed(self._in_order()) if place in candidates)
-            self._line.remove(last)
-            self._away[last.caller.key] = None
-            # Every call in line goes first, so this is halfway to its turn at the latest. Any
-            # sooner, and a crowd that keeps coming back would take all the remaining calls.
-            ahead_s = len(self._line) * self._pass_seconds / self._device.lanes
-            self._dismiss(last, TurnedAway(ahead_s / 2))
+    def leave(self, call: QueuedCall, reason: Error | None = None) -> None:
+        """Take the call out of the queue, and fail all that it waits for. A running pass ends."""
+        reason = reason or Cancelled("the call ended before its turn came")
+        with self._changed:
+            if call in self._queue:
+                self._queue.remove(call)
+            _fail(call.dismissed, reason)
+            _fail(call.admitted, reason)
+            while call.passes:
+                _fail(call.passes.pop().outputs, reason)
             self._admit()
 
-    def _dismiss(self, place: Place, reason: Error) -> None:
-        """End whatever the call waits for, except a pass in progress."""
+    def abandon(self, reason: Error) -> None:
+        """Fail every call, even one whose pass is running and will never end."""
         with self._changed:
-            for future in place.dismissed, place.admitted, place.waiting and place.waiting.outputs:
-                if future:
-                    _fail(future, reason)
-            place.waiting = None
+            for call in self._queue[::-1]:
+                self.leave(call, reason)
+            for forward_pass in self._running.values():
+                _fail(forward_pass.outputs, reason)
 
-    def _work(self, lane: int) -> None:
-        while turn := self._next_turn():
-            with self._changed:
-                self._running[lane] = time.monotonic(), turn[1]
-            self._forward(lane, turn[1])
-            with self._changed:  # Whoever arrived during the pass goes before this caller's next.
-                del self._running[lane]
-                self._send_to_back(turn[0])
-            del turn  # An idle lane must not keep the last call's arrays alive.
-
-    def _next_turn(self) -> tuple[str, list[_Pass]] | None:
+    def load(self) -> Load:
         with self._changed:
-            while not self._stopping:
-                queues: dict[str, dict[Place, _Pass]] = {}
-                for place in self._line:
-                    if place.waiting:
-                        queues.setdefault(place.caller.key, {})[place] = place.waiting
-                for key in sorted(queues, key=self._served.__getitem__):
-                    if due := self._gather(queues[key]):
-                        self._turns_given += 1
-                        self._send_to_back(key)
-                        return key, [self._take(place, queues[key][place]) for place in due]
-                self._changed.wait(_LINGER_S / 4 if queues else None)
-            return None
+            running = self._clock() - self._running_since if self._running else 0.0
+            return Load(self._count_callers(), self._pass_seconds, running)
 
-    def _gather(self, queue: dict[Place, _Pass]) -> list[Place]:
-        """One caller's oldest calls that fill a pass together, or none while more are expected."""
-        (oldest, first), *others = queue.items()
-        caller, places, count = oldest.caller, [oldest], len(first.inputs)
-        if not caller.identified:
-            return places
-        # Joining a stream's later steps would make its next one late, and its turn unfairly long.
-        room = self._micro_batch(first.stage, first.inputs)
-        room = min(room, caller.batch_size or room)
-        for place, other in others:
-            alike = other.stage is first.stage and other.inputs.signature == first.inputs.signature
-            if alike and count + len(other.inputs) <= room:
-                places.append(place)
-                count += len(other.inputs)
-        expects_more = count < min(room, caller.batch_size)
-        return [] if expects_more and time.monotonic() - first.arrived < _LINGER_S else places
-
-    def _take(self, place: Place, waiting: _Pass) -> _Pass:
-        if not place.begun:
-            metrics.MODEL_QUEUE_SECONDS.observe(time.monotonic() - waiting.arrived)
-        place.waiting, place.begun = None, True
-        return waiting
-
-    def _micro_batch(self, stage: Stage, inputs: Inputs) -> int:
-        return self._shrunk.get((stage, inputs.arguments[0].shape[1:]), stage.micro_batch)
-
-    def _forward(self, lane: int, passes: list[_Pass]) -> None:
-        stage, began, at = passes[0].stage, time.monotonic(), 0
+    def run_next_pass(self, lane: int) -> bool:
+        """Wait for a pass, and run the one whose turn it is. False once `stop` was called."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._is_stopping or any(c.passes for c in self._queue))
+            if self._is_stopping:
+                return False
+            caller, forward_pass = self._begin_pass(lane)
+        stage, inputs, outputs = forward_pass
         try:
-            outputs = self._run(lane, stage, Inputs.stack([part.inputs for part in passes]))
+            tensors, seconds = self._splitter.run(lane, stage, inputs)
         except Exception as error:
-            for part in passes:
-                _fail(part.outputs, error)
-            return
-        seconds = time.monotonic() - began
-        self._pass_seconds = 0.75 * (self._pass_seconds or seconds) + 0.25 * seconds
+            self._end_pass(lane, caller)
+            _fail(outputs, error)
+            return True
         metrics.MODEL_SECONDS.labels(stage.model, stage.name).observe(seconds)
-        for part in passes:
-            metrics.MODEL_SAMPLES.labels(stage.model, stage.name).inc(count := len(part.inputs))
-            with suppress(InvalidStateError):  # It was abandoned.
-                part.outputs.set_result({name: a[at : at + count] for name, a in outputs.items()})
-            at += count
+        metrics.MODEL_SAMPLES.labels(stage.model, stage.name).inc(len(inputs))
+        self._pass_seconds = 0.75 * (self._pass_seconds or seconds) + 0.25 * seconds
+        self._end_pass(lane, caller)
+        with suppress(InvalidStateError):  # It was abandoned.
+            outputs.set_result(tensors)
+        return True
 
-    def _run(self, lane: int, stage: Stage, inputs: Inputs) -> Tensors:
-        try:
-            return self._device.run(lane, stage, inputs)
-        except MemoryError:
-            shape = inputs.arguments[0].shape[1:]
-            if len(inputs) == 1:
-                raise TooLarge(
-                    f"model {stage.model!r} runs out of memory on one sample of shape {list(shape)}"
-                ) from None
-            with self._changed:
-                self._shrunk[stage, shape] = half = (len(inputs) + 1) // 2
-            logs.log(logging.WARNING, "out of memory", model=stage.model, micro_batch=half)
-            raise
+    def _begin_pass(self, lane: int) -> tuple[str, ForwardPass]:
+        ready = (call for call in self._queue if call.passes)
+        call = min(ready, key=lambda call: self._served[call.caller])
+        if not call.has_begun:
+            metrics.MODEL_QUEUE_SECONDS.observe(self._clock() - call.joined_at)
+        call.has_begun = True
+        self._turns_given += 1
+        self._send_to_back(call.caller)
+        if not self._running:
+            self._running_since = self._clock()
+        self._running[lane] = call.passes.popleft()
+        return call.caller, self._running[lane]
+
+    def _end_pass(self, lane: int, caller: str) -> None:
+        with self._changed:
+            del self._running[lane]
+            self._running_since = self._clock()  # Another lane's pass was waiting until now.
+            self._send_to_back(caller)  # Whoever arrived meanwhile goes before its next pass.
+
+    def _count_callers(self) -> int:
+        return len({call.caller for call in self._queue}.union(self._away))
+
+    def _welcome(self, caller: str) -> None:
+        """A new caller counts as served one round ago, but after those that were new before it.
+
+        If it went last, the end of a crowd that starts together would wait through the second and
+        third turns of its start. If it went first, a flow of new callers would starve the others.
+        """
+        one_round_ago = self._turns_given - self._count_callers()
+        self._newcomers_turn = max(self._newcomers_turn, one_round_ago)
+        self._served[caller] = self._newcomers_turn, next(self._tie_breakers)
+
+    def _send_to_back(self, caller: str) -> None:
+        self._served[caller] = self._turns_given, next(self._tie_breakers)
+
+    def _in_fair_order(self) -> list[QueuedCall]:
+        """Every caller's first call, then every caller's second call, and so on."""
+        calls_so_far, ranks = Counter[str](), {}
+        for call in self._queue:
+            ranks[call] = calls_so_far[call.caller], self._served[call.caller]
+            calls_so_far[call.caller] += 1
+        return sorted(ranks, key=ranks.__getitem__)
+
+    def _admit(self) -> None:
+        """Hand out memory in order. No call overtakes a larger one, which might then starve."""
+        with self._changed:
+            for call in self._in_fair_order():
+                if call.admitted.done():
+                    continue
+                if not self._admission.try_reserve_for_model(call.reservation, call.working_bytes):
+                    return
+                call.admitted.set_result(None)
+
+    def _call_to_send_away(self) -> QueuedCall | None:
+        """The last call in fair order that can be spared, if the queue is over a limit."""
+        waiting = [call for call in self._queue if not call.admitted.done()]
+        waiting_bytes = sum(call.reservation.nbytes for call in waiting)
+        if len(self._queue) > self._max_calls:
+            spare = [call for call in self._queue if not call.has_begun]
+        elif len(waiting) > 1 and waiting_bytes > self._max_waiting_bytes:
+            spare = waiting
+        else:
+            return None
+        return next(call for call in reversed(self._in_fair_order()) if call in spare)
 
 
-def _fail(future: Future[Any], error: Exception) -> None:
+def _fail(future: Future[Any], error: BaseException | None) -> None:
     with suppress(InvalidStateError):  # It has its answer already.
         future.set_exception(error)

@@ -12,8 +12,6 @@ from ddpm_prep._core.dtypes import BOOL, FLOAT64, DType
 from ddpm_prep._core.formulas import HostArray
 from ddpm_prep.errors import InvalidInput
 
-_FEW = 32  # On so few values Python is quicker than NumPy.
-
 
 class Levels:
     """One row per sample. The scales follow from `alpha_bar_t` or from a flow's `sigma`."""
@@ -81,9 +79,7 @@ class PerSample:
         self.values = values.astype(FLOAT64)
 
     def require(self, valid: Callable[[Any], Any], rule: str) -> None:
-        """`valid` takes one value or an array of them."""
-        if len(self.values) <= _FEW and all(map(valid, self.values.tolist())):
-            return
+        """Refuse the first value for which `valid`, given all of them, is false."""
         with np.errstate(invalid="ignore"):
             are_valid = valid(self.values)
         if not are_valid.all():

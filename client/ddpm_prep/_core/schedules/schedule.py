@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import numbers
+import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -106,6 +108,20 @@ class Schedule:
         )
         entries = timesteps.values.astype(INT64)
         return Levels(entries, self.alpha_bar[entries])
+
+    def logit_normal_weights(self, mean: float = 0, std: float = 1) -> HostArray:
+        """`timestep_weights` that draw as diffusers' SD3 and Flux trainers do with these values.
+
+        They draw u = sigmoid(normal(mean, std)), and take entry u * T counted from the noisiest.
+        So a larger mean gives less noise.
+        """
+        for name, value, low in ("mean", mean, -math.inf), ("std", std, 0):
+            if not (isinstance(value, numbers.Real) and low < value < math.inf):
+                rule = "a positive number" if low == 0 else "a finite number"
+                raise InvalidInput(f"{name} is {rules.brief(value)}; it must be {rule}")
+        normal, count = statistics.NormalDist(float(mean), float(std)), len(self)
+        below = [normal.cdf(math.log(edge / (count - edge))) for edge in range(1, count)]
+        return np.diff([0.0, *below, 1.0])[::-1].copy()
 
     def agrees_with(self, other: Schedule) -> bool:
         """Whether the noise levels are the same, but for a table that was computed in float32."""
