@@ -1,7 +1,7 @@
 """Start-up time and peak host memory, against diffusers' `from_pretrained` and a read of the files.
 
 The pipeline has Flux's shapes at a smaller depth, random bfloat16 weights, and about GIGABYTES of
-files (default 2). Each contender is a new process, timed from its start, with the files cached.
+files (default 3). Each contender is a new process, timed from its start, with the files cached.
 Memory is the peak resident size, which counts the libraries and the pages of mapped files.
 
     python -m benchmarks.loading [GIGABYTES [DEVICE]]
@@ -42,7 +42,7 @@ def save_pipeline(folder, gigabytes):
         d_model=1024,
         d_ff=4096,
         num_heads=16,
-        num_layers=max(1, round(18 * gigabytes)),
+        num_layers=max(1, round(9 * gigabytes)),
         feed_forward_proj="gated-gelu",
     )
     pipeline.text_encoder_2 = transformers.T5EncoderModel(text).bfloat16()
@@ -75,7 +75,7 @@ def with_server(folder, device):
     return seconds, memory.peak
 
 
-def main(gigabytes=2, device="cpu"):
+def main(gigabytes=3, device="cpu"):
     describe_machine("torch", "diffusers", "transformers")
     contenders = {"from_pretrained and one read": with_diffusers, "ddpm-prep serve": with_server}
     results = {name: [] for name in contenders}

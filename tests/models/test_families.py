@@ -128,6 +128,16 @@ def test_a_vae_that_overflows_float16_decodes_and_is_left_as_it_was(half):
 
 
 @pytest.mark.parametrize("family", TEXT_FAMILIES)
+def test_the_short_trial_at_start_up_learns_an_embeddings_shapes(whole, family):
+    hosted = whole(family)
+    real = hosted.embed(["a cat"])
+    assert {n: a.shape for n, a in hosted.model.embedding.items()} == {
+        n: t.shape for n, t in real.items()
+    }
+    assert hosted.info.embedding_bytes == sum(tensor.nbytes for tensor in real.values())
+
+
+@pytest.mark.parametrize("family", TEXT_FAMILIES)
 def test_an_embedding_does_not_depend_on_its_neighbours(whole, family):
     together = whole(family).embed(PROMPTS)
     for row, prompt in enumerate(PROMPTS):

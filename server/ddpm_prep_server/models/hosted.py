@@ -72,8 +72,12 @@ class HostedModel:
         self.embed = stage("text encoder", self._embed) if self._text else None
         self.embedding: Tensors = {}
 
-    def learn_embedding(self, embedding: Tensors) -> None:
-        """Any prompt's embedding has the shapes of every other's."""
+    def learn_embedding(self, trial: Tensors) -> None:
+        """Any prompt's embedding has the shapes of every other's, and of a trial's when padded."""
+        assert self._text is not None
+        padding = (0, 0), (0, self._text.tokens_left_out_of_trial), (0, 0)
+        tokens = np.pad(trial["encoder_hidden_states"], padding, mode="edge")
+        embedding = trial | {"encoder_hidden_states": tokens}
         self.embedding = embedding
         self.info = replace(self.info, embedding_bytes=sum(a.nbytes for a in embedding.values()))
 
@@ -110,10 +114,10 @@ class HostedModel:
         with self._precision.applied("vae", self._device):
             return _float32(pixels=families.decode(latents.float(), self._vae))
 
-    def _embed(self, prompts: HostArray) -> Outputs:
+    def _embed(self, prompts: HostArray, *, is_trial: bool = False) -> Outputs:
         assert self._text is not None
         with self._precision.applied("text encoder", self._device):
-            return _float32(**self._text.embed(prompts.tolist(), self._device))
+            return _float32(**self._text.embed(prompts.tolist(), self._device, is_trial=is_trial))
 
     def _as_argument(self, name: str, value: torch.Tensor) -> torch.Tensor:
         if value.is_floating_point():

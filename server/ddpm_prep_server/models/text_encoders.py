@@ -15,6 +15,7 @@ from ddpm_prep_server.models.families.family import Family
 from ddpm_prep_server.models.spec import ModelSpec
 
 _OPTIONS = ("max_sequence_length", "clip_skip")  # of both the operator and encode_prompt
+_TRIAL_TOKENS = 4
 
 
 class TextEncoders:
@@ -52,14 +53,24 @@ class TextEncoders:
             self._limits.append((copy.deepcopy(tokenizer), limit))
         self._counting = threading.Lock()
 
-    def embed(self, prompts: list[str], device: torch.device) -> dict[str, torch.Tensor]:
+    @property
+    def tokens_left_out_of_trial(self) -> int:
+        return max(0, self._options["max_sequence_length"] - _TRIAL_TOKENS) if self._has_t5 else 0
+
+    def embed(
+        self, prompts: list[str], device: torch.device, *, is_trial: bool = False
+    ) -> dict[str, torch.Tensor]:
+        """A trial leaves out most of T5's padding, which takes a CPU minutes to work through."""
+        options = dict(self._options)
+        if is_trial and self._has_t5:
+            options["max_sequence_length"] -= self.tokens_left_out_of_trial
         clip = self.pipeline.text_encoder
         if "clip_skip" in self.changed_options and not hasattr(clip, "text_model"):
             # Stable Diffusion's pipeline looks for this layer where older transformers kept it.
             clip.text_model = SimpleNamespace(final_layer_norm=clip.final_layer_norm)
         try:
             results = self.pipeline.encode_prompt(
-                prompt=prompts, device=device, num_images_per_prompt=1, **self._options
+                prompt=prompts, device=device, num_images_per_prompt=1, **options
             )
         except (RuntimeError, MemoryError):  # from torch, which sees only numbers
             raise

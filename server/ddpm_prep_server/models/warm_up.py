@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,20 +19,23 @@ from ddpm_prep_server.telemetry import logs
 
 
 def warm_up(model: HostedModel, device: Device, compiled: bool) -> None:
+    trial: Tensors = {}
     if model.embed:
-        model.learn_embedding(_run(device, model.embed, Inputs((np.array(["a photo"], object),))))
+        stage = replace(model.embed, function=partial(model.embed.function, is_trial=True))
+        trial = _run(device, stage, Inputs((np.array(["a photo"], object),)))
+        model.learn_embedding(trial)
     with suppress(MemoryError):  # Calls will find a micro-batch that fits, or say that none does.
-        conditions = _conditions(model, device)
+        conditions = _conditions(model)
         if conditions is None or not model.fit.channels:
             return
         with _checked_tables(model.module, compiled):
-            _try_stages(model, device, conditions)
+            _try_stages(model, device, conditions | trial)
         if compiled:
             logs.log(logging.INFO, "compiling", model=model.info.name)
-            _compile(model, device, conditions)
+            _compile(model, device, conditions | model.embedding)
 
 
-def _conditions(model: HostedModel, device: Device) -> Tensors | None:
+def _conditions(model: HostedModel) -> Tensors | None:
     """One row of each required condition, or None if some shape is unknown."""
     conditions = {}
     for name, condition in model.fit.conditions.items():
@@ -40,7 +45,7 @@ def _conditions(model: HostedModel, device: Device) -> Tensors | None:
         if shape is None or None in shape:
             return None
         conditions[name] = np.zeros(1, np.int64) if condition.classes else _made_up(1, *shape)
-    return conditions | model.embedding
+    return conditions
 
 
 def _try_stages(model: HostedModel, device: Device, conditions: Tensors) -> None:
