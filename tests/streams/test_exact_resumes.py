@@ -293,6 +293,32 @@ def test_another_ranks_state_serves_a_sampler_only_if_it_repeats_its_order(numbe
         assert len(list(peer)) == 4
 
 
+@pytest.mark.parametrize("own_generator", [False, True])
+@pytest.mark.parametrize("is_seeded_alike", [False, True])
+def test_a_rank_takes_over_only_the_generators_that_were_seeded_like_its_own(
+    numbered, own_generator, is_seeded_alike
+):
+    def rank(number):
+        seed = 0 if is_seeded_alike else number
+        torch.manual_seed(0 if own_generator else seed)
+        generator = torch.Generator().manual_seed(seed) if own_generator else None
+        loader = DataLoader(Numbered(12), 2, shuffle=True, generator=generator)
+        return numbered(loader, rank=number, world_size=2)
+
+    leader = rank(0)
+    loop = iter(leader)
+    next(loop)
+    state, rest, next_epoch = stored(leader), ids(loop), ids(leader)
+    peer = rank(1)
+    peer.load_state_dict(state)
+    if is_seeded_alike:
+        assert ids(peer) == rest
+    else:
+        with pytest.warns(UserWarning, match="cannot resume epoch 0 exactly"):
+            assert sorted(ids(peer)) == list(range(12))
+        assert ids(peer) != next_epoch
+
+
 def test_a_rank_that_may_have_got_further_refuses_another_ranks_state(each):
     leader, peer = (each(iter(ITEMS), rank=rank, world_size=2) for rank in (0, 1))
     train(leader, stop=2)

@@ -298,7 +298,7 @@ import json, random, sys
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 import ddpm_prep
-from tests.support.loaders import SETTINGS, Numbered, ids, images_of, train
+from tests.support.loaders import SETTINGS, Numbered, Streamed, ids, images_of, train
 
 client, found = ddpm_prep.Client(sys.argv[1]), {}
 dist.init_process_group("gloo")
@@ -323,6 +323,17 @@ for kind in "sampler", "iterable":
         dist.broadcast_object_list(states)
         second.load_state_dict(states[0])
         found[f"{kind} {seed}"] = before, ids(second)
+for seed in 0, rank:
+    def shuffled():
+        random.seed(seed)
+        return client.prepare_each(DataLoader(Streamed(8), 2), arguments=images_of, **SETTINGS)
+
+    first = shuffled()
+    before, states = ids(train(first, stop=1)), [first.state_dict()]
+    dist.broadcast_object_list(states)
+    second = shuffled()
+    second.load_state_dict(states[0])
+    found.setdefault("seeded", []).append((before, ids(second)))
 with open(f"{sys.argv[2]}/{rank}.json", "w") as file:
     json.dump(found, file)
 dist.destroy_process_group()
@@ -335,3 +346,5 @@ dist.destroy_process_group()
         same_order, (_, on_left), (_, on_right) = f"{kind} 0", left[f"{kind} 1"], right[f"{kind} 1"]
         assert sorted(itertools.chain(*left[same_order], *right[same_order])) == list(range(16))
         assert sorted(on_left + on_right) == list(range(16))
+    for (before, after), (_, seeded_by_rank) in left["seeded"], right["seeded"]:
+        assert sorted(before + after) == sorted(seeded_by_rank) == list(range(8))

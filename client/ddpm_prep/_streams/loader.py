@@ -242,7 +242,7 @@ class LoaderStream(Cursor):
         """The loader is not read yet. The next batch opens it at the saved position."""
         state = migrations.upgrade_prepare_each(state)
         self._check_identity(state)
-        saved = LoaderPosition.read(state)
+        saved = self._epochs.for_this_rank(LoaderPosition.read(state))
         self._check_can_reach(saved)
         epochs: Epochs = self._epochs
         if saved.resumes_by is ResumesBy.OWN_STATE and epochs.RESUMES_BY is ResumesBy.INDICES:

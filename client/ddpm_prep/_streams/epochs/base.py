@@ -22,6 +22,7 @@ class Epochs(ABC):
     def __init__(self, loader: Any, share: Share) -> None:
         self.loader, self.share = loader, share
         self._iterated = loader  # the object that is iterated, and so owns any workers
+        self._first_states = random_states.fingerprints(loader)
 
     @abstractmethod
     def begin(self, position: LoaderPosition) -> Opened:
@@ -49,7 +50,22 @@ class Epochs(ABC):
     def before_epoch(self, epoch: int) -> LoaderPosition:
         """The position before `epoch`, for the loader as it is now."""
         states = random_states.record(self.loader, self._iterated)
-        return replace(self.here(epoch), random_states=states)
+        return replace(self.here(epoch), random_states=states | {"first": self._first_states})
+
+    def for_this_rank(self, saved: LoaderPosition) -> LoaderPosition:
+        """Of another rank's generators, keep only those that began as this rank's did.
+
+        The others were seeded for that rank alone, and would give this one the wrong shuffle.
+        """
+        states = saved.random_states
+        if saved.rank == self.share.rank or not states or "first" not in states:
+            return saved
+        shared = {
+            name: state
+            for name, state in states["generators"].items()
+            if states["first"].get(name) == self._first_states.get(name)
+        }
+        return replace(saved, random_states={**states, "generators": shared})
 
     def restore(self, saved: LoaderPosition) -> None:
         """Make the loader's next epoch the one that followed `saved`, which is between epochs."""

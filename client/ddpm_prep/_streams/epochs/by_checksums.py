@@ -24,7 +24,16 @@ class EpochsByChecksums(Epochs):
         return iter(self.loader), replace(start, stage=EpochStage.IN_EPOCH, checksums=[])
 
     def resume(self, saved: LoaderPosition) -> Opened:
-        return self._skip_consumed(saved, self._expected(saved), votes=True)
+        expected, is_own = self._expected(saved), saved.rank == self.share.rank
+        can_run_twice = not isinstance(self.loader, Iterator | Sequence)
+        if can_run_twice and saved.random_states and not ranks.all_agree(self.share, is_own):
+            # A rank with another's state can at least check that its own first item comes twice.
+            # All ranks make this trial, since a loader may talk to the others as it reads.
+            with random_states.replaying(self.loader, self.loader, saved.random_states):
+                first = _checksum(_read(iter(self.loader), saved, 0))
+            if expected and not is_own:
+                expected[0] = first
+        return self._skip_consumed(saved, expected, votes=True)
 
     def reopen(self, position: LoaderPosition) -> Opened:
         return self._skip_consumed(position, self._expected(position), votes=False)
@@ -34,11 +43,11 @@ class EpochsByChecksums(Epochs):
         position.checksums[position.items :] = [_checksum(item)]
         return super().after_item(position, item)
 
-    def _expected(self, saved: LoaderPosition) -> Sequence[int | None]:
+    def _expected(self, saved: LoaderPosition) -> list[int | None]:
         """The checksum of each item that may be dropped. None accepts any item."""
         is_split_alike = saved.is_split_like(self.here(saved.epoch))
         if saved.checksums is not None and saved.rank == self.share.rank and is_split_alike:
-            return saved.checksums[: saved.items]
+            return [*saved.checksums[: saved.items]]
         if saved.resumes_by is ResumesBy.COUNT:
             # Persistent workers carry their random states from one epoch into the next.
             can_trust = not (saved.random_states or {}).get("has_workers")

@@ -150,7 +150,8 @@ class EpochsByIndices(Epochs):
         """What the sampler must draw if it is to be trusted to have repeated its order.
 
         If the state does not describe this rank's order, the sampler gets a trial run. One that
-        keeps a hidden state, such as a list that it reshuffles, then draws another order next.
+        depends on anything that was not restored, such as a list that it reshuffles or this rank's
+        own seed, then draws another order next.
         """
         if saved.order and (saved.order.is_of_all_ranks or saved.rank == self.share.rank):
             return saved.order.checksum

@@ -10,6 +10,7 @@ list of its own, for example. So a resume never relies on them alone.
 import json
 import random
 import sys
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -46,8 +47,10 @@ def restore(loader: Any, saved: Mapping[str, Any]) -> None:
 
 @contextmanager
 def replaying(loader: Any, iterated: Any, saved: Mapping[str, Any]) -> Iterator[None]:
-    """Restore everything for the length of the block. Then put the global generators back."""
-    present = global_states()
+    """Restore all that was saved, for the block. Then put the global generators back."""
+    present = {
+        name: state for name, state in global_states().items() if name in saved["generators"]
+    }
     try:
         # A DataLoader draws a seed when it starts workers, which changes the shuffle after it. So
         # its persistent workers must be running, or not, as they were when the state was saved.
@@ -60,6 +63,12 @@ def replaying(loader: Any, iterated: Any, saved: Mapping[str, Any]) -> Iterator[
         yield
     finally:
         set_global_states(present)
+
+
+def fingerprints(loader: Any) -> dict[str, int]:
+    """A checksum of each generator's state. Two ranks that were seeded alike get the same."""
+    generators = _global_generators() | _own_generators(loader)
+    return {name: zlib.crc32(_state_of(each).encode()) for name, each in generators.items()}
 
 
 def global_states() -> dict[str, str]:
