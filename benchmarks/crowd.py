@@ -2,7 +2,7 @@
 
 The model sleeps, and the server has its default limits. Each trainer is a thread with a client and
 a seed of its own. They share one interpreter, so a larger crowd gets a longer timeout, and a longer
-round with it.
+round with it. An argument leaves out the crowds that are larger than it.
 """
 
 import sys
@@ -17,15 +17,19 @@ from benchmarks.timing import table
 from ddpm_prep import Error
 from tests.support.harness import Server, pixels, wait_until
 
-MODEL = "--model=sleeper=tests.support.factories:sleeper,micro_batch=8", "--device=cpu"
+MODELS = (
+    "--model=sleeper=tests.support.factories:sleeper,micro_batch=8",
+    "--model=sleeper_ahead=tests.support.factories:sleeper,look_ahead=8",
+)
 BATCH_SIZE = 4
+STEPS_IN_A_BLOCK = 2
 MAX_LAG, MAX_WASTE = 2, 0.05
 
 
 @dataclass(frozen=True)
 class Crowd:
     trainers: int
-    loop: str = "batches"  # or "prepare"
+    loop: str = "batches"  # or "prepare", or "blocks" for batches from a model with look_ahead
     sleeps: str = "per_pass"  # or "per_sample"
     timeout: float = 5.0
     steps: int = 4
@@ -35,7 +39,7 @@ class Crowd:
 @dataclass(frozen=True)
 class Outcome:
     errors: list[Error]
-    lag: int  # the most steps that any trainer ever was behind another
+    lag: int  # the most turns (steps, or else blocks) that any trainer ever was behind another
     waste: float  # the share of the model's samples that no trainer got
     longest_wait: float
     seconds: float
@@ -44,7 +48,7 @@ class Outcome:
     def faults(self):
         found = [repr(error) for error in self.errors[:3]]
         if self.lag > MAX_LAG:
-            found.append(f"a trainer was {self.lag} steps behind")
+            found.append(f"a trainer was {self.lag} turns behind")
         if self.waste > MAX_WASTE:
             found.append(f"{self.waste:.0%} of the model's work was wasted")
         if len(self.log) > 1 + self.seconds // 60:  # A busy server says so once a minute.
@@ -53,15 +57,16 @@ class Outcome:
 
 
 CROWDS = [
-    Crowd(trainers, loop, sleeps, timeout=max(5, trainers // 3))
-    for loop in ("batches", "prepare")
+    Crowd(trainers, loop, sleeps, timeout=max(5, trainers // 3), steps=steps)
+    for loop, steps in (("batches", 4), ("prepare", 4), ("blocks", 4 * STEPS_IN_A_BLOCK))
     for trainers, sleeps in [(1, "per_sample"), *((n, "per_pass") for n in (1, 8, 40, 120, 300))]
 ]
 
 
 def run(server, crowd):
     seconds = crowd.load * crowd.timeout / crowd.trainers
-    seconds /= BATCH_SIZE if crowd.sleeps == "per_sample" else 1
+    steps_a_turn = STEPS_IN_A_BLOCK if crowd.loop == "blocks" else 1
+    seconds /= steps_a_turn * BATCH_SIZE if crowd.sleeps == "per_sample" else 1
     conditions = {crowd.sleeps: np.full(BATCH_SIZE, seconds)}
     images = pixels(BATCH_SIZE, 3, 8, 8, seed=time.time_ns())  # which no cache knows
     ready, arrivals = threading.Barrier(crowd.trainers, timeout=120), []
@@ -88,15 +93,15 @@ def run(server, crowd):
     steps, lag = np.zeros(crowd.trainers, int), 0
     for seed, _ in arrivals:
         steps[seed] += 1
-        lag = max(lag, int(np.ptp(steps)))
+        lag = max(lag, int(np.ptp(-(-steps // steps_a_turn))))
     waste = 1 - len(arrivals) * BATCH_SIZE / max(samples, 1)
     longest_wait = max((waited for _, waited in arrivals), default=np.inf)
     return Outcome(errors, lag, waste, longest_wait, time.time() - began, server.lines[lines:])
 
 
 def _batches(client, crowd, images, conditions, seed):
-    settings = {"seed": seed, "source": "sleeper"}
-    if crowd.loop == "batches":
+    settings = {"seed": seed, "source": "sleeper_ahead" if crowd.loop == "blocks" else "sleeper"}
+    if crowd.loop != "prepare":
         photos = client.upload(images, conditions=conditions)
         return client.batches(photos, batch_size=BATCH_SIZE, steps=crowd.steps, **settings)
     client.info()  # connects
@@ -107,10 +112,10 @@ def _batches(client, crowd, images, conditions, seed):
 
 
 def main():
-    faults = []
+    faults, most = [], int(sys.argv[1]) if sys.argv[1:] else 300
 
     def rows(server):
-        for crowd in CROWDS:
+        for crowd in (crowd for crowd in CROWDS if crowd.trainers <= most):
             outcome = run(server, crowd)
             faults.extend(f"{crowd}: {fault}" for fault in outcome.faults())
             yield (
@@ -120,9 +125,9 @@ def main():
             )
 
     header = ["Trainers", "Loop", "Sleeps", "Longest wait, s"]
-    header += ["Errors", "Steps behind", "Wasted", "Log lines"]
-    with Server(*MODEL) as server:
-        table(f"{Crowd.steps} steps each", header, rows(server))
+    header += ["Errors", "Turns behind", "Wasted", "Log lines"]
+    with Server(*MODELS, "--device=cpu") as server:
+        table("Four turns each", header, rows(server))
     print(*faults, sep="\n")
     sys.exit(bool(faults))
 

@@ -42,6 +42,28 @@ echo "== the git URL, with [server]"
 make_venv git "$current" "ddpm-prep[server] @ git+file://$checkout"
 git/bin/ddpm-prep smoke
 
+echo "== both installs record, and the base install replays with no server"
+for install in wheel git; do
+  $install/bin/python - "$install.recording" <<'PYTHON'
+import sys
+
+import numpy as np
+
+import ddpm_prep
+import ddpm_prep_server
+
+with ddpm_prep_server.embedded() as client:
+    photos = client.upload(np.arange(96, dtype=np.uint8).reshape(2, 3, 4, 4))
+    settings = {"batch_size": 2, "seed": 0, "steps": 3, "schedule": ddpm_prep.Schedule.linear()}
+    ddpm_prep.record(client.batches(photos, **settings), sys.argv[1])
+    np.save("live.npy", [batch.x_t for batch in client.batches(photos, **settings)])
+PYTHON
+  for reader in $install base; do
+    $reader/bin/python -c "import ddpm_prep, numpy as np
+assert np.array_equal([b.x_t for b in ddpm_prep.replay('$install.recording')], np.load('live.npy'))"
+  done
+done
+
 # To uv, a wheel's requirements are not direct ones, so the floors are read from pyproject.toml.
 floors=(--resolution lowest-direct --requirements "$checkout/pyproject.toml" "$wheel")
 
@@ -50,6 +72,7 @@ make_venv old-client "$oldest" "${floors[@]}"
 uv pip freeze --quiet --python old-client | xargs
 start_server wheel
 old-client/bin/ddpm-prep smoke --address "$address"
+old-client/bin/python -c "import ddpm_prep; assert len([*ddpm_prep.replay('wheel.recording')]) == 3"
 
 echo "== [server] at its floors"
 make_venv old-server "$oldest" "${floors[@]}" --extra server

@@ -42,9 +42,10 @@ def test_a_timeout_says_where_the_time_went_and_throws_no_work_away(host):
     assert host.metric("model_samples_total") - before == 4
 
 
-def test_more_trainers_than_the_line_holds_advance_together(host):
+@pytest.mark.parametrize(("loop", "steps"), [("batches", 4), ("blocks", 8)])
+def test_more_trainers_than_the_queue_holds_advance_together(host, loop, steps):
     """Their passes take a third of the timeout, which leaves a busy machine time for the rest."""
-    trainers = crowd.Crowd(40, timeout=6, steps=4, load=0.3)
+    trainers = crowd.Crowd(40, loop, timeout=6, steps=steps, load=0.3)
     before = host.metric("calls_total", code="RESOURCE_EXHAUSTED")
     assert crowd.run(host, trainers).faults() == []
     assert host.metric("calls_total", code="RESOURCE_EXHAUSTED") > before

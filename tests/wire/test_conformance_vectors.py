@@ -174,7 +174,7 @@ def test_seeded_choices_follow_the_specification(vector):
     request, batch = request_of(vector), vector["response"]["batch"]
     noise, key = decode(batch["noise"]), int(request["seed"])
     first = int(request.get("first_position", 0))
-    positions = range(first, first + len(noise))
+    positions = [int(p) for p in request.get("positions", range(first, first + len(noise)))]
     counters = [(position, 1) for position in positions]
     if "count" in request:
         set_id, images = drawn_set(vector)
