@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any
@@ -61,7 +60,7 @@ def read_conditions(name: str, conditions: Mapping[str, Any] | None, count: int)
         )
     values: Tensors = {}
     for key, rows in conditions.items():
-        if isinstance(rows, numbers.Real):  # the same for every sample
+        if isinstance(rows, int | float | np.number):  # the same for every sample
             rows = np.full(count, rows, np.float32 if type(rows) is float else None)
         values[key] = arrays.to_host(f"{name}[{key!r}]", rows)
     rules.check_conditions(name, values, count)

@@ -100,7 +100,7 @@ def _inside_the_message(_: Connection, call: OpenCall, message: Message) -> Repl
     response, payloads = call.exchange(raw)
     reply = _read(message.shapes, response.batch, payloads)
     # A batch needs its own copy of the inputs, and the serialized message is one already.
-    _, sent = framing.decode(prep_pb2.KeepOpenRequest, raw)
+    sent = framing.decode(prep_pb2.KeepOpenRequest, raw)[1]
     copies: Tensors = {
         name: np.ndarray(shape, dtype, sent[path])
         for name, shape, dtype in message.shapes.inputs
