@@ -243,7 +243,7 @@ class LoaderStream(Cursor):
         state = migrations.upgrade_prepare_each(state)
         self._check_identity(state)
         saved = self._epochs.for_this_rank(LoaderPosition.read(state))
-        self._check_can_reach(saved)
+        self._check_can_reach(saved, is_format_2=state["format_version"] == 2)
         epochs: Epochs = self._epochs
         if saved.resumes_by is ResumesBy.OWN_STATE and epochs.RESUMES_BY is ResumesBy.INDICES:
             epochs = EpochsByOwnState(self._loader, epochs.share)  # format 2, for one epoch
@@ -254,7 +254,7 @@ class LoaderStream(Cursor):
         self._last_call = _LastCall.GAVE_NOTHING
         self._unanswered.clear()
 
-    def _check_can_reach(self, saved: LoaderPosition) -> None:
+    def _check_can_reach(self, saved: LoaderPosition, is_format_2: bool) -> None:
         here = self._epochs.here(saved.epoch)
         if saved.rank != here.rank and saved.is_split_like(here):
             # Noise depends on the step. A rank that had got further than the state would repeat it.
@@ -264,8 +264,8 @@ class LoaderStream(Cursor):
                     f"{saved.length} items, but rank {here.rank}'s has {here.length}, so their "
                     "steps differ; save and load a state on each rank"
                 )
-            is_new_format = saved.resumes_by in (ResumesBy.INDICES, ResumesBy.CHECKSUMS)
-            if is_new_format and here.length is None and not ranks.can_vote(self._epochs.share):
+            is_in_step = here.length is not None or ranks.can_vote(self._epochs.share)
+            if not (is_in_step or is_format_2):  # A state that a release accepted has to load.
                 raise InvalidInput(
                     f"cannot resume: the state is from rank {saved.rank}, and neither a length nor "
                     f"a process group shows that rank {here.rank} was at the same step; save and "
