@@ -42,7 +42,10 @@ def test_a_single_file_is_the_pipeline_that_diffusers_reads_from_it(tmp_path, wr
     configs = configs_only(pipeline, tmp_path / "configs")
     hosted = Hosted(f"{file},config={configs}")
     assert_computes_as(hosted, pipeline)
-    assert_computes_as(hosted, type(pipeline).from_single_file(str(file), config=str(configs)))
+    theirs = type(pipeline).from_single_file(str(file), config=str(configs))
+    if family == "flux":
+        theirs.text_encoder_2.eval()  # diffusers leaves T5's dropout on.
+    assert_computes_as(hosted, theirs)
 
 
 def test_a_single_file_has_the_fingerprints_of_its_folder(whole, write, sd_tensors, sd_configs):

@@ -15,7 +15,8 @@ def unwrap_model(model: Any) -> Any:
     module = _module_called_by(model)
     if module is None:
         return model
-    if not _passes_arguments_on(type(module)):
+    # Looked up statically, because TorchScript's classes compute theirs.
+    if not _passes_arguments_on(inspect.getattr_static(type(module), "forward")):
         return module
     # Fabric holds one module twice, and a wrapper may hold layers of its own beside a model.
     inside = set(map(unwrap_model, module.children()))
@@ -37,9 +38,7 @@ def _module_called_by(model: Any) -> Any:
 
 
 @functools.lru_cache(256)
-def _passes_arguments_on(module_class: Any) -> bool:
-    # TorchScript's classes have no plain function there.
-    forward = inspect.getattr_static(module_class, "forward")
+def _passes_arguments_on(forward: Any) -> bool:
     if not inspect.isfunction(forward):
         return False
     parameters = inspect.signature(forward).parameters.values()
