@@ -55,7 +55,7 @@ class Crops(Dataset):
         self.side, self.photos = side, models.photographs(2 * side)
 
     def __len__(self):
-        return 100_000
+        return 5000  # Shuffling many more would show in a short stream's time.
 
     def __getitem__(self, index):
         row, (top, left) = index % len(self.photos), torch.randint(self.side + 1, (2,))
