@@ -45,7 +45,7 @@ assert torch.allclose(states, batch.conditions["encoder_hidden_states"], atol=1e
     "docs/guides/pixel-models.md": "",
     "docs/client.md": "",
     "docs/streams.md": "",
-    "docs/migrating.md": "",
+    "docs/frameworks.md": "",
 }
 # Importing torch, diffusers and Lightning takes longer than any page, so one process runs them all.
 RUNNER = """
@@ -64,7 +64,7 @@ for script in sorted(pathlib.Path.cwd().glob("*/page.py")):
 def snippets(page):
     text = (ROOT / page).read_text().partition("The tests do not run the code from here on")[0]
     blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    return "\n".join(block for block in blocks if not block.startswith("# not run"))
+    return "\n".join(blocks)
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +79,7 @@ def small_models(pipeline_folders, tmp_path_factory):
 def script_of(page, small_models):
     """The page's code as it is, but for small models, small pictures and few steps."""
     code = snippets(page)
-    if page == "docs/streams.md":
+    if page in ("docs/streams.md", "docs/frameworks.md"):  # They use its client and images.
         code = snippets("docs/client.md") + code
     for pattern, small in MADE_SMALL.items():
         code = re.sub(pattern, small, code)
