@@ -93,7 +93,8 @@ def hosted(request, hosting):
         with request.getfixturevalue("host").client() as connected:
             yield connected
     else:
-        with Server(*hosting, "--device", "cuda") as running, running.client() as connected:
+        exact = [word if word == "--model" else f"{word},tf32=false" for word in hosting]
+        with Server(*exact, "--device", "cuda") as running, running.client() as connected:
             yield connected
 
 
@@ -115,6 +116,7 @@ def cpu_studio(pipeline_folders, tmp_path_factory):
     specs = pipeline_folders | {
         "real_vae": real,
         "sd_alone": f"{pipeline_folders['sd']},encoders=false",
+        "sd_without_denoiser": f"{pipeline_folders['sd']},denoiser=false",
     }
     specs |= {f"{n}_ahead": f"{pipeline_folders[n]},look_ahead=8" for n in ("sd", "sdxl", "flux")}
     with Server(
@@ -125,6 +127,6 @@ def cpu_studio(pipeline_folders, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def cuda_studio(pipeline_folders):
-    models = (f"--model={name}={folder}" for name, folder in pipeline_folders.items())
+    models = (f"--model={name}={folder},tf32=false" for name, folder in pipeline_folders.items())
     with Server(*models, "--device=cuda") as running:
         yield running

@@ -88,6 +88,29 @@ def test_latents_are_not_flipped(cpu_studio, studio):
         cpu_studio.stub().Draw(prep_pb2.DrawRequest(flip=True, **draw))
 
 
+def test_a_latent_model_without_its_vae_takes_no_pixels(studio):
+    with pytest.raises(InvalidInput, match=r"images is uint8.*takes latents"):
+        studio.prepare(pixels(2, 4, 8, 8), seed=0, source="sd_alone")
+
+
+def test_without_its_denoiser_a_pipeline_gives_the_same_x_t_and_no_source_output(studio):
+    call = {"seed": 0, "prompts": "a cat", "source": "sd_without_denoiser"}
+    found, whole = studio.prepare(PIXELS, **call), studio.prepare(PIXELS, **call | {"source": "sd"})
+    assert np.array_equal(found.x_t, whole.x_t)
+    assert np.array_equal(*(batch.conditions["encoder_hidden_states"] for batch in (found, whole)))
+    assert not hasattr(found, "source_x0_hat")
+    with pytest.raises(InvalidInput, match="hosted with denoiser=false"):
+        studio.prepare(PIXELS, outputs=["source_x0_hat"], **call)
+
+
+def test_pixels_give_the_same_latents_as_bytes_as_floats_and_alone(studio):
+    call = {"noise": LATENTS, "timesteps": 5, "source": "sd", "outputs": ["x_t"]}
+    expected = studio.prepare(PIXELS, **call).images
+    assert np.array_equal(studio.prepare(PIXELS / np.float32(127.5) - 1, **call).images, expected)
+    alone = studio.prepare(PIXELS[1:] / 127.5 - 1, **call | {"noise": LATENTS[1:]})
+    np.testing.assert_allclose(alone.images, expected[1:], atol=1e-6)
+
+
 @pytest.mark.parametrize("transparent_rows", [0, 15])
 def test_an_rgba_picture_is_not_taken_for_latents(studio, transparent_rows):
     picture = pixels(1, 4, 16, 16) / np.float32(127.5) - 1

@@ -26,7 +26,7 @@ PREDICTION = {"seed": 0, "outputs": ["x_t", "source_prediction"]}
 
 
 def run(device, function, count=4):
-    return device.run(0, Stage("m", "denoiser", 4, function), Inputs((normal(count, 8),)))
+    return device.run(0, Stage("m", "denoiser", function), Inputs((normal(count, 8),)))
 
 
 class Wide(nn.Module):

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from ddpm_prep import Error, InvalidInput, concatenate, record, replay
-from tests.streams.test_frameworks import fit
+from tests.streams.test_frameworks import Module, fit
 from tests.support.harness import ROOT, pixels, run, run_python, torchrun, wait_until
 from tests.support.loaders import ITEMS, SETTINGS, stored, trace
 from tests.support.recordings import assert_same
@@ -106,6 +106,15 @@ def test_lightning_trains_from_it_and_resumes_at_the_next_batch(recording, tmp_p
     for step in 1, 5:
         resumed = fit(replay(recording), tmp_path / f"step={step}.ckpt", max_epochs=1)
         assert trace(resumed.model.seen) == expected[step:]
+
+
+def test_a_new_replay_for_each_of_lightnings_epochs_goes_on(recording):
+    class Reloading(Module):
+        def train_dataloader(self):
+            return replay(recording)
+
+    limits = {"max_epochs": 3, "limit_train_batches": 2, "reload_dataloaders_every_n_epochs": 1}
+    assert trace(fit(None, module=Reloading, **limits).model.seen) == trace(replay(recording))[:6]
 
 
 @pytest.mark.slow

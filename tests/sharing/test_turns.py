@@ -12,7 +12,7 @@ from ddpm_prep_server.sharing.admission import Admission, Reservation
 from ddpm_prep_server.sharing.cancellation import Cancelled, TurnedAway
 from ddpm_prep_server.sharing.turns import ForwardPass, QueuedCall, Turns
 
-STAGE = Stage("m", "denoiser", 16, print)
+STAGE = Stage("m", "denoiser", print)
 
 
 class Bench:

@@ -9,6 +9,7 @@ import pytest
 from ddpm_prep import InvalidInput
 from ddpm_prep.v1 import prep_pb2
 from tests.support.harness import normal, pixels, tensor
+from tests.support.loaders import stored, train
 
 OUTPUTS = ["x_t", "target", "source_prediction", "source_x0_hat"]
 SETTINGS = {"source": "ahead", "outputs": OUTPUTS}
@@ -78,6 +79,21 @@ def test_an_image_set_resumed_or_ended_inside_a_block_gives_the_same_bits(ahead,
     found = list(first)
     resumed.load_state_dict(first.state_dict())
     assert bits([*found, *resumed]) == bits(drawn(ahead, steps=24, **settings))[:20]
+
+
+@pytest.mark.parametrize("stops", [[1], [15, 16, 17], [5, 9, 40], [49, 50, 53]], ids=str)
+@pytest.mark.parametrize("sides", [(24,), (24, 8, 8, 16)], ids=["one size", "buckets"])
+def test_a_loader_resumed_inside_a_block_gives_the_same_bits(ahead, seed, sides, stops):
+    def make():
+        return ahead.prepare_each(items(50, sides), seed=seed, **SETTINGS)
+
+    stream, found = make(), []
+    for stop in stops:
+        found += train(stream, stop=stop)
+        state, stream = stored(stream), make()
+        stream.load_state_dict(state)
+        assert stored(stream) == state
+    assert bits(found + train(stream, epochs=2)) == bits(train(make(), epochs=2))
 
 
 def test_mixed_sizes_arrive_in_order_and_each_size_fills_its_blocks(ahead, seed):

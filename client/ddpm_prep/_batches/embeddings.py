@@ -45,7 +45,7 @@ class Embeddings:
             missing = [prompt for prompt in dict.fromkeys(prompts) if prompt not in found]
             for rows in layout.cut(len(missing), self._prompts_per_call(caller)):
                 found |= self._call(caller, caller_id, missing[rows])
-                caller.progress.note()
+                caller.heartbeat.beat()
         finally:
             if has_lock:
                 self._fetching.release()

@@ -1,1 +1,1 @@
-"""The Client, and how its arguments become orders."""
+"""The Client, and how its arguments become requests."""

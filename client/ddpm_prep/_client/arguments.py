@@ -49,7 +49,7 @@ class Arguments:
     device: Any = None
 
 
-def read_order(given: Arguments, catalog: Catalog, history: StepHistory) -> BatchRequest:
+def read_request(given: Arguments, catalog: Catalog, history: StepHistory) -> BatchRequest:
     name, batch = ("images", given.images) if given.x_t is None else ("x_t", given.x_t)
     inputs = {name: catalog.read_batch(name, batch)}
     count, seed = len(inputs[name]), None

@@ -13,7 +13,7 @@ from ddpm_prep._batches.batch import Batch
 from ddpm_prep._batches.download import fetch_now
 from ddpm_prep._batches.uploads import Uploader
 from ddpm_prep._client import audits
-from ddpm_prep._client.arguments import Arguments, choose_layout, read_order, start_and_stop
+from ddpm_prep._client.arguments import Arguments, choose_layout, read_request, start_and_stop
 from ddpm_prep._client.catalog import Catalog
 from ddpm_prep._client.items import MAX_BATCH_SIZE, ItemReader
 from ddpm_prep._core import arrays, dtypes, rules
@@ -413,7 +413,9 @@ class Client:
         return f"Client({self.address!r})"
 
     def _fetch(self, arguments: Arguments) -> Batch:
-        order = read_order(arguments, self._catalog, self._history)
+        request = read_request(arguments, self._catalog, self._history)
         # Each thread takes its own turns at a model, as each stream does.
-        caller_id = f"{self._caller_id}-{threading.get_ident():x}" if order.denoising.model else ""
-        return fetch_now(self._connection, order, caller_id)
+        caller_id = (
+            f"{self._caller_id}-{threading.get_ident():x}" if request.denoising.model else ""
+        )
+        return fetch_now(self._connection, request, caller_id)

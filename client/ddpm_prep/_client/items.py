@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields
 from typing import Any
 
-from ddpm_prep._batches.order import Order
-from ddpm_prep._client.arguments import Arguments, read_order
+from ddpm_prep._batches.request import BatchRequest
+from ddpm_prep._client.arguments import Arguments, read_request
 from ddpm_prep._client.catalog import Catalog
 from ddpm_prep._core import arrays, rules
 from ddpm_prep._core.denoising import Denoising
@@ -80,14 +80,14 @@ class ItemReader:
             raise InvalidInput(f"arguments returned {sorted(varying)}; it must give images")
         return given
 
-    def order(self, arguments: Mapping[str, Any], step: int) -> Order:
+    def request(self, arguments: Mapping[str, Any], step: int) -> BatchRequest:
         step = self._first_step + rules.integer("step", step, 0, _STEPS_A_RANK - 1)
         given = Arguments(**arguments, step=step)
-        return read_order(given, self._catalog, StepHistory()).snapshot()
+        return read_request(given, self._catalog, StepHistory()).snapshot()
 
 
 def _bounds(timestep_range: Any) -> list[int] | None:
-    """A range as a saved state has it. `read_order` refuses one that is not (start, stop)."""
+    """A range as a saved state has it. `read_request` refuses one that is not (start, stop)."""
     if isinstance(timestep_range, range):
         return [timestep_range.start, timestep_range.stop]
     if not isinstance(timestep_range, tuple | list):

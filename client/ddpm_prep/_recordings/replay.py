@@ -18,7 +18,7 @@ from ddpm_prep._core import arrays
 from ddpm_prep._recordings import files
 from ddpm_prep._recordings.reading import Manifest, PartReader
 from ddpm_prep._recordings.steps import RecordedStep
-from ddpm_prep._streams.cursor import Cursor
+from ddpm_prep._streams.numbered import NumberedStream
 from ddpm_prep._streams.ranks import Share, find_share
 from ddpm_prep._wire.channel import PathLike
 from ddpm_prep.errors import Error, InvalidInput
@@ -47,7 +47,7 @@ def replay(
     return ReplayStream(ahead, share, manifest.id, steps, kind)
 
 
-class ReplayStream(Cursor):
+class ReplayStream(NumberedStream):
     """An iterator over this rank's rows of a recording's batches, read ahead in the background.
 
     Its state is JSON-safe, equal on every rank, and loads on any number of ranks.
@@ -59,27 +59,11 @@ class ReplayStream(Cursor):
     def __init__(
         self, ahead: _StepsAhead, share: Share, recording: str, steps: int, kind: arrays.Kind
     ) -> None:
-        super().__init__(ahead, 0, share)
-        self._recording, self._steps, self._array_kind = recording, steps, kind
+        super().__init__(ahead, share, 0, steps)
+        self._recording, self._array_kind = recording, kind
 
-    def __iter__(self) -> ReplayStream:
-        self._begin_loop()
-        return self
-
-    def __next__(self) -> Batch:
-        return self._next()
-
-    def __len__(self) -> int:
-        """The batches left. Lightning subtracts the done ones itself, so it gets the total."""
-        return max(0, self._steps - (0 if self._lightning else self._step))
-
-    def _take(self) -> Batch | None:
-        if self._step >= self._steps:
-            return None
-        self._check_open()
-        batch = self._ahead.take(self._step).batch(self._array_kind)
-        self._step += 1
-        return batch
+    def _batch_at(self, step: int) -> Batch:
+        return self._ahead.take(step).batch(self._array_kind)
 
     def _identity(self) -> dict[str, Any]:
         return {"recording": self._recording}

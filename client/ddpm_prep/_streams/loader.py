@@ -16,8 +16,8 @@ from itertools import repeat
 from typing import Any, Protocol
 
 from ddpm_prep._batches.batch import Batch
-from ddpm_prep._batches.order import Order
-from ddpm_prep._streams import migrations, ranks, under_accelerate
+from ddpm_prep._batches.request import BatchRequest
+from ddpm_prep._streams import migrations, ranks, rounds, under_accelerate
 from ddpm_prep._streams.cursor import Cursor, Progress
 from ddpm_prep._streams.epochs import choosing
 from ddpm_prep._streams.epochs.base import Epochs
@@ -36,7 +36,7 @@ class Reader(Protocol):
 
     def arguments(self, item: Any) -> Mapping[str, Any]: ...
 
-    def order(self, arguments: Mapping[str, Any], step: int) -> Order: ...
+    def request(self, arguments: Mapping[str, Any], step: int) -> BatchRequest: ...
 
 
 class _LastCall(Enum):
@@ -172,7 +172,7 @@ class LoaderStream(Cursor):
         """This step's batch, or None if the loader has ended. Raises the item's own error."""
         pending = self._reader.pending
         try:
-            batch = self._ahead.take(self._step, self._order_of)
+            batch = self._ahead.take(self._step, self._request_of)
         except InvalidInput as error:
             if self._step not in pending:  # The loader could not resume.
                 raise
@@ -186,7 +186,7 @@ class LoaderStream(Cursor):
             raise failure
         return batch
 
-    def _order_of(self, step: int) -> Order | None:
+    def _request_of(self, step: int) -> BatchRequest | None:
         """The prefetcher calls this for each coming step, until it returns None.
 
         It does so past the end of the epoch, and for an item that failed.
@@ -210,10 +210,10 @@ class LoaderStream(Cursor):
             pending.error = error
             return None
         try:
-            pending.order = pending.order or self._requests.order(pending.arguments, step)
+            pending.request = pending.request or self._requests.request(pending.arguments, step)
         except InvalidInput as error:
             pending.error = error
-        return pending.order
+        return pending.request
 
     @property
     def _can_restart(self) -> bool:
@@ -225,10 +225,12 @@ class LoaderStream(Cursor):
         return self._reader.state is IteratorState.DEAD and not self._reader.pending
 
     def _progress(self) -> Progress:
-        return {"step": self._step, "position": self._position}
+        in_round = self._ahead.round_before(self._step)
+        return {"step": self._step, "position": self._position, "round": in_round}
 
     def _write_progress(self, progress: Progress) -> dict[str, Any]:
-        return {"step": progress["step"], **progress["position"].write()}
+        in_round = rounds.write(progress["round"])
+        return {"step": progress["step"], **progress["position"].write(), "round": in_round}
 
     def _take_over(self, progress: Progress) -> None:
         earlier = progress["position"]
@@ -243,6 +245,7 @@ class LoaderStream(Cursor):
         state = migrations.upgrade_prepare_each(state)
         self._check_identity(state)
         saved = self._epochs.for_this_rank(LoaderPosition.read(state))
+        in_round = rounds.read(state.get("round"))
         self._check_can_reach(saved, is_format_2=state["format_version"] == 2)
         epochs: Epochs = self._epochs
         if saved.resumes_by is ResumesBy.OWN_STATE and epochs.RESUMES_BY is ResumesBy.INDICES:
@@ -250,6 +253,7 @@ class LoaderStream(Cursor):
         if saved.stage is not EpochStage.IN_EPOCH:
             self._epochs.restore(saved)
         self._reader.close()
+        self._ahead.resume_round(state["step"], in_round)
         self._position, self._reader = saved, EpochReader(epochs, saved)
         self._last_call = _LastCall.GAVE_NOTHING
         self._unanswered.clear()

@@ -53,4 +53,5 @@ def upgrade_prepare_each(state: Mapping[str, Any]) -> Mapping[str, Any]:
         "random_states": None if is_stateful else state["loader"],
         "order": None,
         "checksums": None,
+        "round": [],
     }

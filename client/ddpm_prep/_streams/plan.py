@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from ddpm_prep._batches.embeddings import Embeddings
-from ddpm_prep._batches.order import Draw, Order
+from ddpm_prep._batches.request import BatchRequest, Draw
 from ddpm_prep._batches.uploads import Uploader
 from ddpm_prep._core.arrays import Kind
 from ddpm_prep._core.denoising import Choices, Denoising, Seed
@@ -31,8 +31,8 @@ class Plan:
     kind: Kind
     embeddings: Embeddings | None
 
-    def order(self, step: int) -> Order:
-        return Order(
+    def request(self, step: int) -> BatchRequest:
+        return BatchRequest(
             self.denoising,
             self.layout,
             self.kind,

@@ -48,7 +48,7 @@ class _Block:
 
 
 @dataclass(eq=False)
-class _Step:
+class _ComingStep:
     request: BatchRequest
     round: Round  # up to and including this step
     ends_round: bool
@@ -73,8 +73,8 @@ class Prefetcher:
         self._connection, self._prefetch, self._equal_steps = connection, prefetch, equal_steps
         self._depth = prefetch or _DEFAULT_PREFETCH
         self._caller_id = os.urandom(16).hex()  # Each stream takes its own turns at a model.
-        self._steps: dict[int, _Step] = {}
-        self._resumed_round: Round = ()
+        self._steps: dict[int, _ComingStep] = {}
+        self._resumed: dict[int, Round] = {}  # a step that was resumed at, and its round so far
         self._queue = TaskQueue(first_alone=True)
         self._is_closed = False
 
@@ -100,21 +100,23 @@ class Prefetcher:
                 return finish(current.request, block.fetched[block.rows[step]])
 
     def round_before(self, step: int) -> Round:
-        """The steps before `step` in its round. Pass them to `clear` to resume at that step."""
+        """The steps before `step` in its round. A saved state holds them, for `resume_round`."""
         if step in self._steps:
             return self._steps[step].round[:-1]
         if previous := self._steps.get(step - 1):
             return () if previous.ends_round else previous.round
-        return () if self._steps else self._resumed_round
+        return self._resumed.get(step, ())
+
+    def resume_round(self, step: int, earlier: Round) -> None:
+        self._resumed = {step: earlier}
 
     def forget(self, step: int) -> None:
         """Drop a step that is to be skipped. It keeps its place in its round."""
         if step in self._steps:
             self._steps[step].block = None
 
-    def clear(self, round_so_far: Round = ()) -> None:
-        """Cancel and forget every step. The next step that is taken continues `round_so_far`."""
-        self._resumed_round = round_so_far
+    def clear(self) -> None:
+        """Cancel and forget every step."""
         if self._steps and not self._is_closed:
             old_queue = self._queue
             self._steps, self._queue = {}, TaskQueue(first_alone=True)
@@ -151,7 +153,7 @@ class Prefetcher:
         block = self._steps[step].block if step in self._steps else None
         return (CALLS_IN_FLIGHT - 1) // len(block.tasks) if self._equal_steps and block else 0
 
-    def _add_to_round(self, step: int, request: BatchRequest) -> _Step:
+    def _add_to_round(self, step: int, request: BatchRequest) -> _ComingStep:
         wanted = blocks.samples_wanted(request)
         member = Member(blocks.key_of(request) if wanted else "", request.size)
         if self._equal_steps:
@@ -161,7 +163,7 @@ class Prefetcher:
             members = (*self.round_before(step), member)
         if self._prefetch is None:  # One round is under way while the trainer uses the one before.
             self._depth = max(self._depth, 2 * len(members) - 1)
-        return _Step(request, members, rounds.is_complete(members, wanted, self._prefetch))
+        return _ComingStep(request, members, rounds.is_complete(members, wanted, self._prefetch))
 
     def _start_round(self, numbers: list[int]) -> None:
         """Start the download of each of these steps that has none."""
@@ -183,7 +185,7 @@ class Prefetcher:
             for task in block.tasks if block else ():
                 self._queue.submit(task)
 
-    def _place_in_block(self, step: _Step, whole_round: Round) -> Padding:
+    def _place_in_block(self, step: _ComingStep, whole_round: Round) -> Padding:
         """The samples before and after the step's own, in a block that has all of its steps."""
         key, samples = step.round[-1]
         if not key:

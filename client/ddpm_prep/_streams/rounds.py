@@ -8,7 +8,10 @@ steps alone, never from timing, and a stream that starts in the middle of a roun
 the size that they would have had.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from ddpm_prep._core import rules
+from ddpm_prep.errors import InvalidInput
 
 # Steps of many sizes, or steps that need no denoiser, fill blocks slowly. To bound the memory, a
 # round ends anyway when it has this many blocks' worth of samples.
@@ -23,6 +26,18 @@ class Member(NamedTuple):
 
 
 Round = tuple[Member, ...]  # the steps so far, in order
+
+
+def write(members: Round) -> list[list[Any]]:
+    """A round as a saved state holds it."""
+    return [list(member) for member in members]
+
+
+def read(saved: Any) -> Round:
+    try:
+        return tuple(Member(str(key), rules.integer("", samples, 1)) for key, samples in saved)
+    except (TypeError, ValueError):
+        raise InvalidInput("cannot resume: the state's round is damaged") from None
 
 
 def samples_in_block(members: Round, key: str) -> int:

@@ -24,6 +24,7 @@ from ddpm_prep._streams.epochs.random_states import has_state
 from ddpm_prep.errors import Error
 
 _PACKAGES = "lightning.pytorch", "pytorch_lightning"
+_DECIDE_THE_NOISE = "seed", "image_set", "recording"  # keys of a stream's identity
 
 
 @dataclass
@@ -93,9 +94,9 @@ class Lightning:
         `reload_dataloaders_every_n_epochs` makes `train_dataloader` run again in the same fit.
         """
         earlier = self._history.get(self._slot)
-        if not earlier or identity.get("seed") is None:
+        if not earlier or all(identity.get(name) is None for name in _DECIDE_THE_NOISE):
             return None
-        is_same = all(earlier.identity.get(n) == identity.get(n) for n in ("seed", "image_set"))
+        is_same = all(earlier.identity.get(n) == identity.get(n) for n in _DECIDE_THE_NOISE)
         return earlier.progress if is_same else None
 
     def note_training(self, identity: Mapping[str, Any]) -> None:

@@ -18,7 +18,7 @@ from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from ddpm_prep._transport import timeouts
-from ddpm_prep._transport.calls import Caller, Progress
+from ddpm_prep._transport.calls import Caller, Heartbeat
 from ddpm_prep._transport.connection import Connection, check_process, in_forked_child
 from ddpm_prep.errors import Error
 
@@ -57,7 +57,7 @@ class Task(Generic[T]):
         except Exception as error:
             self.error = error
         del work
-        self.caller.progress.note()
+        self.caller.heartbeat.beat()
         self.is_finished = True
         self.finished.set()
         self._held_until_finished.release()
@@ -77,7 +77,7 @@ class TaskQueue:
         self._waiting: queue.SimpleQueue[Task[Any] | None] = queue.SimpleQueue()
         self._unfinished: list[Task[Any]] = []
         self._threads = 0
-        self._progress = Progress()
+        self._heartbeat = Heartbeat()
         self._first_alone = first_alone
         # When the first task has finished, and when the one that was made last has.
         self._first: threading.Event | None = None
@@ -87,7 +87,7 @@ class TaskQueue:
         self.close.atexit = False  # An exit handler may still make calls.
 
     def make_task(self, connection: Connection, work: Callable[[Caller], T]) -> Task[T]:
-        return Task(work, Caller(connection, self._progress))
+        return Task(work, Caller(connection, self._heartbeat))
 
     def submit(self, task: Task[Any]) -> None:
         """Queue the task, unless that has been done."""
@@ -116,7 +116,7 @@ class TaskQueue:
         The timeout starts now, and again whenever any task here gets further. So work that was sent
         ahead is not late before somebody needs it. A timeout cancels nothing.
         """
-        waited, progress = 0.0, self._progress.count
+        waited, beats = 0.0, self._heartbeat.count
         for task in tasks:
             timeout = task.caller.connection.timeout
             while not task.is_finished:
@@ -128,15 +128,15 @@ class TaskQueue:
                 task.wait(tick)
                 # If this process was suspended, as by Ctrl-Z, that time does not count.
                 waited += min(time.monotonic() - began, 2 * tick)
-                if progress != self._progress.count:
-                    waited, progress = 0.0, self._progress.count
+                if beats != self._heartbeat.count:
+                    waited, beats = 0.0, self._heartbeat.count
             if task.error:
                 raise task.error
 
     def _timeout_error(self, awaited: Task[Any], waited: float) -> Exception:
         """Explaining a timeout takes a call, so that too is done in the background."""
         oldest = next((task for task in self._unfinished if not task.is_finished), awaited).caller
-        caller = Caller(oldest.connection, Progress())
+        caller = Caller(oldest.connection, Heartbeat())
         explaining = Task(lambda _: timeouts.explain(oldest, waited), caller)
         _start_thread(explaining.run)
         while not explaining.is_finished:

@@ -27,12 +27,12 @@ class StreamedBody:
     largest_bytes: int
 
 
-class Progress:
+class Heartbeat:
     """Counts the times that some work got further. A timeout starts again at each."""
 
     count = 0
 
-    def note(self) -> None:
+    def beat(self) -> None:
         self.count += 1
 
 
@@ -43,8 +43,8 @@ class Caller:
     cancel it.
     """
 
-    def __init__(self, connection: Connection, progress: Progress) -> None:
-        self.connection, self.progress = connection, progress
+    def __init__(self, connection: Connection, heartbeat: Heartbeat) -> None:
+        self.connection, self.heartbeat = connection, heartbeat
         self.earlier_task: threading.Event | None = None  # set once the task before has finished
         self.is_cancelled = False
         self.last_failure: Unavailable | None = None
@@ -128,5 +128,5 @@ class Caller:
         for sent, message in enumerate(body.make()):
             if sent > self._most_messages_sent:
                 self._most_messages_sent = sent
-                self.progress.note()
+                self.heartbeat.beat()
             yield message

@@ -18,7 +18,6 @@ from ddpm_prep.v1.tensor_pb2 import Tensor
 
 M = TypeVar("M", bound=Message)
 P = TypeVar("P", bound=Sized)
-Buffer: TypeAlias = bytes | memoryview
 Payloads: TypeAlias = dict[str, memoryview]
 
 _VARINT, _DELIMITED = 0, 2
@@ -73,7 +72,7 @@ def _tag(message: Message, name: str) -> bytes:
 def _lift(view: memoryview, descriptor: Any, path: str, payloads: Payloads) -> bytes:
     """The message in `view` without its tensor data, which goes into `payloads`."""
     children = _children(descriptor)
-    kept: list[Buffer] = []
+    kept: list[bytes | memoryview] = []
     at = 0
     for _ in range(_MAX_FIELDS):
         if at == len(view):

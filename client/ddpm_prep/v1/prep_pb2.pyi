@@ -1266,9 +1266,11 @@ class Model(google.protobuf.message.Message):
     name: builtins.str
     """What requests call it."""
     fingerprint: builtins.str
-    """The SHA-256 of its denoiser's weights, in hex."""
+    """The SHA-256 of its denoiser's weights, in hex. Empty if it lacks its denoiser."""
     precision: builtins.str
-    """"float32", "tf32", or the type of its autocast: "bfloat16" or "float16"."""
+    """For people, and to compare replicas: "float32", "tf32 convolutions", "tf32", the type of its
+    autocast such as "bfloat16", or that of its weights such as "float16 weights".
+    """
     prediction_type: ddpm_prep.v1.schedule_pb2.PredictionType.ValueType
     """What it predicts."""
     channels: builtins.int

@@ -19,7 +19,7 @@ from ddpm_prep_server.audit.recipe import Recipe
 from ddpm_prep_server.audit.tolerance import Operand, clean_images, operand
 from ddpm_prep_server.audit.verdict import Comparison
 
-_Suspects = Iterator[tuple[Cause | None, Recipe]]
+_SuspectRecipes = Iterator[tuple[Cause | None, Recipe]]
 
 _FED = ("x_t", "source_x_t", "adapted_x_t")
 _UNKNOWN = "mismatch", "the values differ from the protocol's, and no known mistake explains it"
@@ -80,7 +80,7 @@ class Comparisons:
             return gap
         recipe = self._recipe(formulas.add_noise, self.known["images"], self.known["noise"])
 
-        def suspects() -> _Suspects:
+        def suspects() -> _SuspectRecipes:
             yield from self._miscalculated(recipe)
             x0 = recipe.first
             pixels = (x0.values.astype(FLOAT32) + 1) * formulas.PIXEL_SCALE
@@ -111,7 +111,7 @@ class Comparisons:
             return gap
         recipe = recipes.pop(declared)
 
-        def suspects() -> _Suspects:
+        def suspects() -> _SuspectRecipes:
             for kind, other in recipes.items():
                 text = f"the target of {kind}, not of {declared}"
                 yield Cause("wrong_prediction_type", text), other
@@ -137,7 +137,7 @@ class Comparisons:
         prediction = self.saved[f"{branch}_prediction"]
         recipe = self._recipe(formulas.RECONSTRUCT[declared], self.saved[fed], prediction)
 
-        def suspects() -> _Suspects:
+        def suspects() -> _SuspectRecipes:
             if fed != self._x_t:  # If the two differ, that is a finding already.
                 yield None, replace(recipe, first=self.saved[self._x_t])
             yield Cause("clipped_x0_hat", "x0_hat clipped to -1..1"), replace(recipe, clipped=True)
@@ -177,7 +177,7 @@ class Comparisons:
     def _recipe(self, formula: Formula, first: Operand, second: Operand) -> Recipe:
         return Recipe(formula, first, second, *coefficients.correct(self._levels))
 
-    def _miscalculated(self, recipe: Recipe) -> _Suspects:
+    def _miscalculated(self, recipe: Recipe) -> _SuspectRecipes:
         """The recipe with each known set of wrong coefficients."""
         schedule, levels = self._step.schedule, self._levels
         if isinstance(schedule, FlowSchedule):
@@ -188,7 +188,7 @@ class Comparisons:
         return _with_each(recipe, chain(wrong, misplaced))
 
 
-def _with_each(recipe: Recipe, suspects: coefficients.Suspects) -> _Suspects:
+def _with_each(recipe: Recipe, suspects: coefficients.Suspects) -> _SuspectRecipes:
     for cause, (scales, drifted) in suspects:
         yield cause, replace(recipe, scales=scales, drifted=drifted)
 

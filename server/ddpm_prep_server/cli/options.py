@@ -83,10 +83,10 @@ def connect(
 def load_for(model: ModelInfo, paths: list[Path], size: int | None) -> HostArray:
     """The pictures as the model takes them: at `size`, else at its own size, else at 512."""
     channels = model.pixel_channels or model.channels
-    if channels not in (None, 1, 3) or (model.takes_latents and not model.pixel_channels):
-        raise InvalidInput(
-            f"model {model.name!r} takes {channels} channels of latents, not pictures"
-        )
+    if model.takes_latents and not model.pixel_channels:
+        raise InvalidInput(f"model {model.name!r} takes latents, and is hosted without its VAE")
+    if channels not in (None, 1, 3):
+        raise InvalidInput(f"model {model.name!r} takes {channels} channels, not pictures")
     own_size = model.size and tuple(side * (model.pixels_per_latent or 1) for side in model.size)
     sides = size or own_size or (_PIPELINE_SIDE if model.pixel_channels else None)
     return load_images(paths, size=sides, channels=channels)

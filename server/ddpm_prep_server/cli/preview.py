@@ -6,14 +6,13 @@ from typing import Any
 import click
 import numpy as np
 
-from ddpm_prep import InvalidInput, find_images, load_images
+from ddpm_prep import InvalidInput, find_images
 from ddpm_prep._core import rules
 from ddpm_prep._core.formulas import HostArray
 from ddpm_prep.errors import needs_extra
-from ddpm_prep_server.cli.options import connect, connecting, hosting, option
+from ddpm_prep_server.cli.options import connect, connecting, hosting, load_for, option
 
 _FRACTIONS = (0.025, 0.1, 0.2, 0.35, 0.5, 0.7, 1.0)  # of the schedule
-_PIPELINE_SIDE = 512
 _MIN_TILE, _GAP, _LEFT, _TOP = 96, 4, 112, 26
 
 
@@ -55,15 +54,7 @@ def preview(
         models = client.info().models
         rules.check_model_name(source, models)
         model = models[source]
-        if model.takes_latents and not model.pixel_channels:
-            raise InvalidInput(f"model {source!r} takes latents, and is hosted without its VAE")
-        channels = model.pixel_channels or model.channels
-        if channels not in (None, 1, 3):
-            raise InvalidInput(f"model {source!r} takes {channels} channels, not pictures")
-        factor = model.pixels_per_latent or 1
-        own_size = model.size and tuple(side * factor for side in model.size)
-        sides = size or own_size or (_PIPELINE_SIDE if model.pixel_channels else None)
-        images = load_images(find_images(photos)[:count], size=sides, channels=channels)
+        images = load_for(model, find_images(photos)[:count], size)
         call: dict[str, Any] = {"seed": seed, "world_size": 1, "source": source}
         call["prompts"] = "" if prompt is None and model.takes_prompts else prompt
         call["conditions"] = None if label is None else {"class_labels": [label] * len(images)}

@@ -16,7 +16,7 @@ class Source(Protocol):
     """A hosted model, as the pipeline sees it."""
 
     def encode(self, pixels: HostArray) -> tuple[HostArray, HostArray]:
-        """The mean and the standard deviation of the scaled latents."""
+        """The mean and the standard deviation of the scaled latents of uint8 or float pixels."""
 
     def predict(
         self, x_t: HostArray, timesteps: HostArray, given: Conditioning, padding: Padding
@@ -67,5 +67,5 @@ class Job(NamedTuple):
 def overflow_advice(model: ModelInfo | None) -> str:
     """The end of the error for a model's output that is not finite."""
     if model and "float16" in model.precision.replace("bfloat16", ""):
-        return "; float16 may have overflowed, so host it with weights=bfloat16 or tf32=true"
+        return "; float16 may have overflowed, so host it with weights=bfloat16 or tf32=false"
     return ""

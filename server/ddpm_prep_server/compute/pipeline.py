@@ -85,7 +85,7 @@ class _Pipeline:
 
     def _encode(self, source: Source) -> HostArray:
         self._check_inputs("images")
-        x0, std = source.encode(kernels.widen_images(self._wide["images"], dtypes.FLOAT32))
+        x0, std = source.encode(self._wide["images"])
         if seeds := self._job.seeds:
             x0 = x0 + std * sampling.posterior_noise(*seeds, x0.shape)
         return self._from_model("latents", x0)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ddpm_prep._core import families
+from ddpm_prep._core import families, formulas
 from ddpm_prep._core.conditioning import Conditioning
 from ddpm_prep._core.formulas import HostArray, Tensors
 from ddpm_prep._core.info import ModelInfo
@@ -64,7 +64,7 @@ class HostedModel:
         torch.get_device_module(device).synchronize()  # The weights went up on the default stream.
 
         def stage(name: str, function: Any) -> Stage:
-            return Stage(spec.name, name, self.info.micro_batch, function)
+            return Stage(spec.name, name, function)
 
         self.predict = None if self.module is None else stage("denoiser", self._predict)
         self.encode = stage("encoder", self._encode) if vae else None
@@ -105,6 +105,10 @@ class HostedModel:
 
     def _encode(self, pixels: torch.Tensor) -> Outputs:
         assert self._vae is not None
+        if pixels.dtype == torch.uint8:  # As bytes they are quicker to hash and to upload.
+            # The constants are tensors, or CUDA would multiply by a reciprocal.
+            constants = torch.tensor([formulas.PIXEL_SCALE, 1.0], device=pixels.device)
+            pixels = formulas.from_pixels(pixels.float(), *constants)
         with self._precision.applied("vae", self._device):
             posterior = self._vae.encode(pixels.float()).latent_dist
         mean, std = families.scale_posterior(posterior.mean, posterior.std, self._vae)

@@ -18,7 +18,6 @@ class Stage:
 
     model: str
     name: str
-    micro_batch: int
     function: Callable[..., Mapping[str, Any]]
 
 

@@ -18,7 +18,8 @@ from ddpm_prep.v1 import prep_pb2
 from ddpm_prep_server.rpc import fields
 from ddpm_prep_server.rpc.image_store import ImageStore
 
-Piece = tuple[prep_pb2.UploadRequest, memoryview | None]  # the message, and its lifted image data
+# The message, and its image data if `framing.decode` left that outside it.
+ReceivedPiece = tuple[prep_pb2.UploadRequest, memoryview | None]
 
 _IMAGES = "images", ""
 
@@ -39,7 +40,11 @@ class _Columns:
 
 
 def receive(
-    pieces: Iterator[Piece], count: int | None, claimed_id: str, store: ImageStore, limits: Limits
+    pieces: Iterator[ReceivedPiece],
+    count: int | None,
+    claimed_id: str,
+    store: ImageStore,
+    limits: Limits,
 ) -> ImageSet:
     """Store a set of `count` images, or of as many as its only piece has."""
     first = _read(next(pieces), 0, limits)
@@ -87,7 +92,7 @@ def receive(
     return image_set
 
 
-def _read(piece: Piece, first_index: int, limits: Limits) -> _Columns:
+def _read(piece: ReceivedPiece, first_index: int, limits: Limits) -> _Columns:
     message, data = piece
     payloads: framing.Payloads = {} if data is None else {"images": data}
     tensors = fields.read_tensors(message, ("images",), payloads)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from ddpm_prep._batches.order import Order
+from ddpm_prep._batches.request import BatchRequest
 from ddpm_prep._streams.epochs import checksums, workers
 from ddpm_prep._streams.epochs.base import Epochs
 from ddpm_prep._streams.epochs.position import EpochStage, LoaderPosition, ResumesBy
@@ -25,7 +25,7 @@ class PendingItem:
     position_after: LoaderPosition
     error: Exception | None = None  # If set, the trainer gets this in place of a batch.
     arguments: Mapping[str, Any] | None = None
-    order: Order | None = None
+    request: BatchRequest | None = None
 
 
 class IteratorState(Enum):
