@@ -17,7 +17,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from ddpm_prep import Error, InvalidInput, Schedule, record, replay
 from tests.support.harness import ROOT, pixels, wait_until
-from tests.support.loaders import ITEMS, SETTINGS, Numbered, images_of
+from tests.support.loaders import ITEMS, SETTINGS, Numbered, ids, images_of, split, train
 from tests.support.recordings import assert_same, edit_manifest, snapshot
 
 pytestmark = pytest.mark.usefixtures("short_parts")
@@ -302,3 +302,88 @@ def test_bad_arguments_are_named_and_harm_nothing(client, drawn, folder, tmp_pat
         with pytest.raises(Error, match=message):
             record(batches, place, **options)
     assert photo.read_bytes() == b"mine"
+
+
+def test_another_photo_is_found_late_in_a_long_epoch(client, folder):
+    items = ITEMS * 6
+    interrupted(client.prepare_each(items, **SETTINGS), folder, 150, 160)
+    other = client.prepare_each([*items[:-1], ITEMS[0]], **SETTINGS)
+    with pytest.raises(InvalidInput, match="another run: batch 47 differs in images"):
+        record(other, folder, steps=160, keep=ids_of)
+
+
+class RandomCrops(Numbered):
+    def __getitem__(self, index):
+        return {"id": index, "pixels": torch.randint(256, (3, 4, 4), dtype=torch.uint8)}
+
+
+@pytest.mark.parametrize(
+    ("workers", "skips_ahead"),
+    [({}, True), ({"num_workers": 1, "persistent_workers": True}, False)],
+)
+def test_random_crops_go_on_as_in_an_unbroken_run(client, tmp_path, workers, skips_ahead):
+    def stream():
+        torch.manual_seed(0)
+        loader = DataLoader(RandomCrops(20), 3, shuffle=True, **workers)
+        return client.prepare_each(loader, arguments=images_of, **SETTINGS)
+
+    with stream() as whole:
+        record(whole, tmp_path / "whole", steps=60, keep=ids_of)
+    with stream() as cut:
+        interrupted(cut, tmp_path / "cut", 52, 60)
+    with stream() as again:
+        record(again, tmp_path / "cut", steps=60, keep=ids_of)
+    assert_same(replay(tmp_path / "cut"), replay(tmp_path / "whole"))
+    assert (again.stats.batches < 60) == skips_ahead
+
+
+@pytest.mark.parametrize("kind", ["batches", "prepare_each"])
+def test_a_recording_cut_inside_a_block_goes_on_with_the_live_bits(host, folder, kind):
+    """This model's output depends on the size of a sample's block, and on its row there."""
+    photos = pixels(21, 3, 8, 8)
+    with host.client() as client:
+
+        def stream():
+            settings = {"seed": 0, "source": "ahead"}
+            if kind == "batches":
+                return client.batches(client.upload(photos), batch_size=1, **settings)
+            return client.prepare_each(list(photos[:, None]), **settings)
+
+        cut = stream()
+        fetch = cut._batch_at if kind == "batches" else cut._fetch
+
+        def fetch_until_ctrl_c(*step):
+            if cut.stats.batches == 69:
+                raise KeyboardInterrupt
+            return fetch(*step)
+
+        cut._batch_at = cut._fetch = fetch_until_ctrl_c
+        with pytest.raises(KeyboardInterrupt):
+            record(cut, folder, steps=75)
+        record(again := stream(), folder, steps=75)
+        assert again.stats.batches < 75
+        live = stream()
+        endless = (batch for _ in range(4) for batch in live)
+        assert_same(replay(folder), (next(endless) for _ in range(75)))
+
+
+def test_a_sampler_is_told_each_epoch_also_after_skipping_ahead(client, folder):
+    def stream():
+        return client.prepare_each(split(6, 0, 1, 2), arguments=images_of, **SETTINGS)
+
+    interrupted(stream(), folder, 40, 48)
+    record(stream(), folder, steps=48, keep=ids_of)
+    assert ids(replay(folder)) == ids(train(stream(), epochs=16))
+
+
+def test_a_finished_loader_with_another_seed_of_its_own_is_refused(client, folder):
+    def stream(seed):
+        generator = torch.Generator().manual_seed(seed)
+        loader = DataLoader(Numbered(20), 3, shuffle=True, generator=generator)
+        return client.prepare_each(loader, arguments=images_of, **SETTINGS)
+
+    record(first := stream(0), folder)
+    record(first, folder)
+    record(stream(0), folder)
+    with pytest.raises(InvalidInput, match="another run: batch 0 differs in images"):
+        record(stream(1), folder)

@@ -14,7 +14,7 @@ class Bookmark(NamedTuple):
     """A loader shuffles and crops by the global random generators, so their states are kept too."""
 
     first_generators: dict[str, Any]
-    steps: int = 0  # that were on disk when the next two were saved
+    steps: int = 0  # before the last epoch that began; the next two are from that moment
     state: dict[str, Any] | None = None
     generators: dict[str, Any] | None = None
 

@@ -28,7 +28,9 @@ from ddpm_prep.errors import Error, InvalidInput, printable
 
 Keep = Callable[[Batch], Mapping[str, Any]]
 
-_SPOT_CHECK_STEPS = 32  # compared before a loader skips ahead; enough to see each of ten pictures
+# A loader skips ahead only after this much has been compared, so that each picture has been seen.
+# One epoch would not do: it may have begun in the middle, or have dropped its last batch.
+_COMPARED_EPOCHS, _COMPARED_STEPS = 2, 32
 _LIBRARIES = {arrays.Kind: "numpy", arrays.TorchKind: "torch", arrays.JaxKind: "jax"}
 
 
@@ -88,7 +90,7 @@ class _Recorder:
             at_exit.enter_context(generators_set_to(bookmark.first_generators))
         self._bookmark = bookmark or Bookmark(save_generators())
         if old and old.state and isinstance(batches, Cursor):
-            runs.rewind(batches, folder, old.state)
+            runs.rewind(batches, folder, old.state, is_finished=old.steps is not None)
         self._start = runs.state_of(batches)
         self._total = steps or _length(batches)
         parts, self._useless = find_parts(folder)
@@ -121,7 +123,7 @@ class _Recorder:
     def _loop(self) -> Iterator[Batch]:
         """The loop begins with the first `next`, so a state may be loaded before that."""
         if self._steps and isinstance(self._batches, LoaderStream):
-            yield from runs.over_epochs(self._batches)
+            yield from runs.over_epochs(self._batches, self._note_start_of_epoch)
         else:
             for batch in self._batches:  # noqa: UP028 (`yield from` would close the stream)
                 yield batch
@@ -165,32 +167,36 @@ class _Recorder:
             stream.load_state_dict(start | {"step": start["step"] + done})
             return done
 
-        self._compare(0, first)
         _, saved_at, state, generators = self._bookmark
-        is_in_reach = self._steps or (state or {}).get("epoch") == (start or {}).get("epoch")
-        is_worth_it = _SPOT_CHECK_STEPS < saved_at <= recorded
-        if not (
-            isinstance(stream, Cursor) and state and generators and is_in_reach and is_worth_it
-        ):
-            return self._compare_from(1, recorded)
-        done = self._compare_from(1, _SPOT_CHECK_STEPS)
-        try:
-            stream.load_state_dict(state)
-        except InvalidInput:  # An iterator cannot skip ahead, so all of it is compared.
-            return self._compare_from(done, recorded)
-        self._at_exit.enter_context(generators_set_to(generators))
-        # From here on random crops may differ from the recorded ones, as after any resume.
-        done, self._coming = saved_at, self._loop()
-        while done < recorded and self._next_batch(done) is not None:
-            done += 1
-        return done
-
-    def _compare_from(self, done: int, stop: int) -> int:
-        with _bar("Comparing", done, stop) as bar:
-            while done < stop and (batch := self._next_batch(done)) is not None:
+        self._compare(0, first)
+        done = 1
+        with _bar("Comparing", done, recorded) as bar:
+            while done < recorded:
+                if state and generators and done < saved_at <= recorded and self._may_skip(done):
+                    return self._skip_to(saved_at, state, generators, recorded)
+                if (batch := self._next_batch(done)) is None:
+                    break
                 self._compare(done, self._step_of(batch))
                 done += 1
                 bar.update()
+        return done
+
+    def _may_skip(self, compared: int) -> bool:
+        stream, start = self._batches, self._start
+        if not (self._steps and start and isinstance(stream, LoaderStream)):
+            return False
+        return compared >= _COMPARED_STEPS and stream.epoch >= start["epoch"] + _COMPARED_EPOCHS
+
+    def _skip_to(
+        self, done: int, state: dict[str, Any], generators: dict[str, Any], recorded: int
+    ) -> int:
+        """Jump to the start of an epoch, and go through what the folder has of it."""
+        assert isinstance(self._batches, LoaderStream)
+        self._batches.load_state_dict(state)
+        self._at_exit.enter_context(generators_set_to(generators))
+        self._coming = self._loop()
+        while done < recorded and self._next_batch(done) is not None:
+            done += 1
         return done
 
     def _compare(self, index: int, step: RecordedStep) -> None:
@@ -227,15 +233,19 @@ class _Recorder:
         self._save_bookmark()
         return done
 
-    def _save_bookmark(self) -> None:
-        if self._is_known_by_state:
+    def _note_start_of_epoch(self) -> None:
+        """Only here has nothing been read ahead, so going on from here gives the same crops."""
+        state = runs.state_of(self._batches)
+        if not (state and self._start) or runs.keeps_workers(state):
             return
-        state, steps = runs.state_of(self._batches), self._writer.steps_on_disk
-        if state and self._start and state["step"] - self._start["step"] == steps:
+        if (steps := state["step"] - self._start["step"]) > self._bookmark.steps:
             self._bookmark = self._bookmark._replace(
                 steps=steps, state=state, generators=save_generators()
             )
-        self._bookmark.write(self._folder)
+
+    def _save_bookmark(self) -> None:
+        if not self._is_known_by_state:
+            self._bookmark.write(self._folder)
 
     def _announce(self, step: RecordedStep, done: int) -> None:
         """Say how large the rest will be, going by its first step, and stop if it cannot fit."""

@@ -1,13 +1,15 @@
 """What a recording is of, and whether a stream is that same run."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ddpm_prep._batches.batch import Batch, take_apart
 from ddpm_prep._core import rules
 from ddpm_prep._streams.cursor import Cursor
+from ddpm_prep._streams.epochs import random_states
+from ddpm_prep._streams.loader import LoaderStream
 from ddpm_prep.errors import InvalidInput
 
 
@@ -29,10 +31,10 @@ def state_of(batches: object) -> dict[str, Any] | None:
         return None
 
 
-def rewind(stream: Cursor, folder: Path, start: Mapping[str, Any]) -> None:
+def rewind(stream: Cursor, folder: Path, start: Mapping[str, Any], is_finished: bool) -> None:
     """Take the stream to where the recording began. It refuses the state of any other stream."""
-    step = stream.state_dict()["step"]
-    if not stream.stats.batches and step != start.get("step"):
+    own, is_unused = stream.state_dict(), not stream.stats.batches
+    if is_unused and (step := own["step"]) != start.get("step"):
         began = rules.brief(start.get("step"))
         raise another_run(folder, f"it starts at step {began}, this stream at step {step}")
     try:
@@ -40,6 +42,13 @@ def rewind(stream: Cursor, folder: Path, start: Mapping[str, Any]) -> None:
     except InvalidInput as error:
         reason = str(error).removeprefix("cannot resume: ").replace("the state", "the recording")
         raise another_run(folder, reason.partition(". ")[0]) from None
+    if is_finished and is_unused:  # With the recording's generators, any seed would look the same.
+        stream.load_state_dict(own)
+
+
+def keeps_workers(state: Mapping[str, Any]) -> bool:
+    """Persistent workers carry random states from epoch to epoch, which no state holds."""
+    return bool((state["random_states"] or {}).get("has_workers"))
 
 
 def describe(batches: object, first: Batch, has_keep: bool) -> dict[str, Any]:
@@ -74,11 +83,16 @@ def check_same(folder: Path, recorded: Mapping[str, Any], run: Mapping[str, Any]
         raise another_run(folder, "; ".join(differences))
 
 
-def over_epochs(batches: Iterable[Any]) -> Iterator[Any]:
+def over_epochs(stream: LoaderStream, before_each: Callable[[], None]) -> Iterator[Batch]:
     """Loop again and again. The first loop after a resume may be empty, but two in a row end it."""
     empty_loops = 0
     while empty_loops < 2:
         empty_loops += 1
-        for batch in batches:
+        loop = iter(stream)
+        for _, part in random_states.parts_of(stream._loader) if stream.epoch else ():
+            if hasattr(part, "set_epoch"):  # A trainer would call it, and here none can.
+                part.set_epoch(stream.epoch)
+        before_each()
+        for batch in loop:
             empty_loops = 0
             yield batch
