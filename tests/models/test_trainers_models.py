@@ -100,3 +100,14 @@ def test_a_vae_whose_scaling_is_not_in_its_config_is_refused(batch_of):
     for unknown in normalises, vae:
         with pytest.raises(InvalidInput, match="does not say how its latents are scaled"):
             batch.decode(batch.images, unknown)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_rounds_no_size_or_crop(batch_of, dtype):
+    """The two branches may run in different types, and must be told of the same crop."""
+    unet, seen = pipelines.denoiser_of(pipelines.build("sdxl")).to(dtype), []
+    unet.add_time_proj.register_forward_pre_hook(lambda _, given: seen.extend(given[0].tolist()))
+    time_ids = [3001.0, 4033.0, 341.0, 0.0, 1024.0, 1024.0]
+    prediction = batch_of("sdxl").predict(unet, time_ids=torch.tensor([time_ids] * 2))
+    assert seen == time_ids * 2
+    assert prediction.isfinite().all()

@@ -161,6 +161,7 @@ def _input_type(denoiser: Any, x_t: Array) -> Any:
 
 
 def _as_argument(name: str, value: Array, dtype: Any) -> Array:
-    if value.is_floating_point():
+    # The UNet makes sines of time_ids in float32. bfloat16 would first turn a crop at 341 into 340.
+    if value.is_floating_point() and name != "time_ids":
         return value.to(dtype)
     return value.long() if name == "class_labels" else value
