@@ -233,3 +233,9 @@ def test_a_callers_pinned_tensor_is_read_before_it_can_be_refilled():
     adopted = kind.adopt(buffer)
     buffer.zero_()
     assert adopted.cpu().all()
+
+
+@pytest.mark.gpu
+def test_a_batch_reaches_a_gpu_that_is_torchs_default_device():
+    with torch.device("cuda"):
+        assert arrays.kind_on("cuda").from_host(np.ones(3, np.float32)).tolist() == [1, 1, 1]

@@ -116,6 +116,7 @@ def test_an_offloaded_model_holds_a_small_part_of_its_weights_on_the_gpu(tmp_pat
     hosted.run("predict", normal(1, 4, 8, 8), [500], **hosted.embed(["a cat"]))
     weights = sum(weight.nbytes for weight in hosted.model.module.parameters())
     assert torch.cuda.max_memory_allocated() - before < weights / 3
+    assert not any(weight.is_pinned() for weight in hosted.model.module.parameters())
 
 
 def test_a_full_gpu_at_start_up_names_offloading(saved, monkeypatch):

@@ -88,10 +88,10 @@ class TorchKind(Kind):
     def _pinned_copy(self, array: HostArray) -> Array:
         """NumPy makes the copy. torch would wake all its threads for it, which takes far longer."""
         torch = sys.modules["torch"]
+        dtype = getattr(torch, array.dtype.name)
         with torch.cuda.device(self.device):  # or each rank would open a context on GPU 0
-            pinned = torch.empty(
-                array.shape, dtype=getattr(torch, array.dtype.name), pin_memory=True
-            )
+            # The CPU is named, because the trainer may have made the GPU torch's default device.
+            pinned = torch.empty(array.shape, dtype=dtype, device="cpu", pin_memory=True)
         pinned.numpy()[...] = array
         return pinned
 

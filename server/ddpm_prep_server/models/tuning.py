@@ -36,7 +36,13 @@ def offload(parts: Mapping[str, Any], device: torch.device) -> None:
     """The denoiser and text encoders stay on the host, and visit the device a piece at a time."""
     from diffusers.hooks import apply_group_offloading
 
-    options = {"onload_device": device, "use_stream": device.type == "cuda"}
+    # Without low_cpu_mem_usage every weight stays pinned, and torch rounds pinned memory up to a
+    # power of two. Flux's matrices would then take 1.8 times their size on the host.
+    options = {
+        "onload_device": device,
+        "use_stream": device.type == "cuda",
+        "low_cpu_mem_usage": True,
+    }
     for name, part in parts.items():
         if name.startswith("text_encoder"):  # Its blocks lie too deep for diffusers to find.
             apply_group_offloading(part, offload_type="leaf_level", **options)
