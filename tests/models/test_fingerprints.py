@@ -99,7 +99,7 @@ def names(monkeypatch):
         {"gain": 2},
         {"mean": 0.45},
     ],
-    ids=str,
+    ids=lambda change: next(iter(change)),
 )
 def test_the_settings_of_a_plain_module_count(names, change):
     ours, other = names(Plain()), names(Plain(**change))
