@@ -18,7 +18,7 @@ x-server: &server
   read_only: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
-  # Not on-failure: after a CUDA fault the server drains and exits 0 in order to be restarted.
+  # After a CUDA fault the server drains and exits, in order to be restarted.
   restart: unless-stopped
   stop_grace_period: 35s # longer than --grace-seconds
   logging:

@@ -67,6 +67,7 @@ def hosting(tmp_path_factory):
     ]
     specs += [
         "ahead=tests.support.factories:seated,look_ahead=16",
+        "awkward_ahead=tests.support.factories:awkward,look_ahead=2",
         "sleeper_ahead=tests.support.factories:sleeper,look_ahead=8",
         "flow=tests.support.factories:flow,size=8",
         "tiny_bf16=tests.support.factories:tiny,autocast=bfloat16",

@@ -148,6 +148,16 @@ def test_waiting_requests_are_bounded_and_a_caller_that_was_sent_away_counts_for
     assert bench.turns.load().callers == 2
 
 
+def test_waiting_requests_never_take_the_memory_that_the_next_call_needs():
+    bench = Bench(max_bytes_in_flight=8000)
+    running = bench.join("a", working=1000)
+    first, second = (bench.join(caller, request=400, working=7500) for caller in "bc")
+    assert isinstance(second.dismissed.exception(), TurnedAway)
+    bench.end(second)
+    bench.end(running)
+    assert first.admitted.result(0) is None
+
+
 def test_a_call_that_leaves_runs_no_more_passes():
     bench = Bench()
     leaving, staying = bench.join("a"), bench.join("b", passes=2)

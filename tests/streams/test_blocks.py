@@ -6,9 +6,9 @@ import grpc
 import numpy as np
 import pytest
 
-from ddpm_prep import InvalidInput
+from ddpm_prep import Busy, InvalidInput
 from ddpm_prep.v1 import prep_pb2
-from tests.support.harness import normal, pixels, tensor
+from tests.support.harness import Server, normal, pixels, tensor
 from tests.support.loaders import stored, train
 
 OUTPUTS = ["x_t", "target", "source_prediction", "source_x0_hat"]
@@ -154,6 +154,50 @@ def test_a_bad_item_spoils_no_other_step_of_its_block(ahead, seed):
     with pytest.raises(InvalidInput, match="images has nan in sample 0"):
         next(loop)
     assert bits([*found, *loop]) == expected[:5] + expected[6:]
+
+
+class Unreadable:
+    shape = 1, 3, 4, 4
+
+    def __array__(self, *_, **__):
+        raise OSError("the file is torn")
+
+
+def test_an_array_that_fails_when_it_is_read_is_its_own_items_error(ahead, seed):
+    loop = iter(ahead.prepare_each([*items(3), Unreadable(), *items(2)], seed=seed, **SETTINGS))
+    assert len(list(itertools.islice(loop, 3))) == 3
+    with pytest.raises(OSError, match="torn"):
+        next(loop)
+    assert [batch.step for batch in loop] == [4, 5]
+
+
+def test_a_step_that_lacks_memory_holds_up_no_earlier_step_of_its_block(ahead):
+    loader = [{"images": pixels(1, 3, 4, 4), "timesteps": t} for t in (1, 15)]
+    loop = iter(ahead.prepare_each(loader, arguments=dict, seed=0, source="awkward_ahead"))
+    assert next(loop).step == 0
+    with pytest.raises(Busy, match="out of memory"):
+        next(loop)
+
+
+def test_an_overflow_is_refused_on_either_route(ahead, seed):
+    call = {"timesteps": 999, "conditions": {"shift": 1e37}, "seed": seed, "source": "ahead"}
+    with pytest.raises(InvalidInput, match="source_x0_hat overflows float32"):
+        next(iter(ahead.prepare_each(items(1), **call)))
+
+
+@pytest.mark.extended
+def test_a_pass_that_the_limits_cut_has_one_size_on_either_route_and_after_a_resume():
+    def run(shares, start_step):
+        with server.client(shared_memory=shares) as client:
+            photos, steps = client.upload(pixels(2, 3, 256, 256)), {"start_step": start_step}
+            return seats(client.batches(photos, batch_size=1, seed=0, steps=16, **steps | SETTINGS))
+
+    model = "--model=ahead=tests.support.factories:seated,look_ahead=16"
+    with Server(model, "--device=cpu", "--max-bytes-in-flight=64MiB") as server:
+        whole = run(True, 0)
+        assert 1 < whole[0][0] < 16
+        assert run(False, 0) == whole
+        assert run(True, 13) == run(False, 13) == whole[13:]
 
 
 def test_writing_into_a_batch_changes_no_other_step_of_its_block(ahead, seed):

@@ -58,7 +58,7 @@ def service_target():
     def call(name):
         def run(raw):
             incoming = Incoming(name, iter([raw]), str, Admission(limits))
-            incoming.largest = limits.max_message_bytes
+            incoming.max_request_bytes = limits.max_message_bytes
             return methods[name](incoming)
 
         return run

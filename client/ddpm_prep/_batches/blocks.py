@@ -17,7 +17,7 @@ from ddpm_prep._core.layout import Padding
 from ddpm_prep._core.schedules.levels import Levels
 
 
-def samples_wanted(request: BatchRequest) -> int:
+def capacity_of(request: BatchRequest) -> int:
     """How many samples like this request's its model takes in a block. 0 if it takes no blocks."""
     model = request.denoising.model
     return model.samples_ahead(request.layout.shape) if model else 0

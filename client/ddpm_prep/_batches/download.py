@@ -9,17 +9,20 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from ddpm_prep._batches import deriving, pieces
 from ddpm_prep._batches.batch import Batch
 from ddpm_prep._batches.fetched import Fetched
 from ddpm_prep._batches.finishing import finish
 from ddpm_prep._batches.pieces import Piece
 from ddpm_prep._batches.request import BatchRequest
-from ddpm_prep._core import layout, price
+from ddpm_prep._core import layout, price, rules
 from ddpm_prep._core.formulas import HostArray
 from ddpm_prep._core.info import ModelInfo
+from ddpm_prep._core.schedules.levels import Levels
 from ddpm_prep._transport import background, routes, server_info
-from ddpm_prep._transport.calls import Caller
+from ddpm_prep._transport.calls import Sender
 from ddpm_prep._transport.connection import Connection
 from ddpm_prep._wire import channel, codec
 from ddpm_prep._wire.info import check_same_model, naming_mismatches
@@ -36,17 +39,17 @@ def fetch_now(connection: Connection, request: BatchRequest, caller_id: str) -> 
     limits = connection.limits
     download = Download(connection, request, caller_id, may_derive=False)
     try:
-        background.run_all(connection, download.works())
+        background.run_all(connection, download.piece_fetchers())
     except TooLarge:
         if not server_info.limits_have_changed(connection, limits):
             raise
         download = Download(connection, request, caller_id, may_derive=False)
-        background.run_all(connection, download.works())
+        background.run_all(connection, download.piece_fetchers())
     return finish(request, download.fetched)
 
 
 class Download:
-    """Run all of `works`, in any threads and any order. Then `fetched` is complete.
+    """Run all of `piece_fetchers`, in any threads and any order. Then `fetched` is complete.
 
     Nothing here touches the trainer's device. `caller_id` is the name under which the calls take
     turns at a model. A stream `may_derive` some tensors, since it does that work in the background.
@@ -64,7 +67,7 @@ class Download:
             self._outputs, self._derived = deriving.split(request)
         self._pieces = self._cut()
 
-    def works(self) -> list[Callable[[Caller], None]]:
+    def piece_fetchers(self) -> list[Callable[[Sender], None]]:
         return [partial(self._fetch_piece, piece, next(_sequence)) for piece in self._pieces]
 
     def _fits_shared_memory(self) -> bool:
@@ -78,7 +81,7 @@ class Download:
         forms = layout.forms(request.inputs)
         if model := request.denoising.model:
             whole = pieces.shapes_of(forms, request.layout, self._outputs)
-            size = self._samples_per_piece(model, whole.nbytes)
+            size = self._samples_per_piece(model)
             return pieces.cut_for_model(whole, request.size, request.padding, size)
         is_elementwise = not (request.seed or self._derived)
         return pieces.cut_for_transfer(
@@ -90,29 +93,35 @@ class Download:
             is_elementwise,
         )
 
-    def _samples_per_piece(self, model: ModelInfo, tensor_bytes: int) -> int:
-        """As many as one forward pass takes, if the server's limits have room for them."""
+    def _samples_per_piece(self, model: ModelInfo) -> int:
+        """As many as one forward pass takes, if the server's limits have room for them.
+
+        This decides the source's last bits, so it must not depend on the route. It therefore counts
+        the outputs that any route would fetch.
+        """
         request, count = self._request, self._request.size
-        given_bytes = message_bytes = (tensor_bytes + request.for_source.nbytes) // count
+        forms, outputs = layout.forms(request.inputs), request.remote | deriving.split(request)[0]
+        # The numbers of bytes are all for one sample.
         condition_bytes = request.for_source.nbytes // count
-        forms = layout.forms(request.inputs)
+        message_bytes = pieces.shapes_of(forms, request.layout, outputs).nbytes // count
+        request_bytes = message_bytes = message_bytes + condition_bytes
         if request.draw:  # The server copies each image and its conditions out of the set.
             images = request.draw.uploader.image_set
             forms = (("images", (count, *images.shape[1:]), images.images.dtype),)
-            given_bytes = 2 * (images.nbytes // len(images))
+            request_bytes = 2 * (images.nbytes // len(images))
             condition_bytes = (images.nbytes - images.images.nbytes) // len(images)
-        asked_for = replace(request.layout, outputs=self._outputs)
+        asked_for = replace(request.layout, outputs=outputs)
         tensors = price.of_tensors(asked_for, forms, seeded=True, hosted=True, as_values=False)
-        server_bytes = given_bytes + tensors.working_bytes // count
+        server_bytes = request_bytes + tensors.working_bytes // count
         server_bytes += price.of_conditions(model, condition_bytes, prompts=1)
         most = pieces.most_for_model(message_bytes, server_bytes, self._connection.limits)
         return min(most, model.samples_per_pass(request.layout.shape), channel.MAX_POSITIONS)
 
-    def _fetch_piece(self, piece: Piece, sequence: int, caller: Caller) -> None:
+    def _fetch_piece(self, piece: Piece, sequence: int, sender: Sender) -> None:
         """One call for the piece's tensors, and another if it has prompts that are new to us."""
         request, part = self._request, (piece.rows, slice(None), piece.band)
         inputs = {name: array[part] for name, array in request.inputs.items()}
-        reply = self._call_for_tensors(caller, piece, inputs, sequence)
+        reply = self._call_for_tensors(sender, piece, inputs, sequence)
         self._store_tensors({**inputs, **reply.tensors}, reply, part)
         self._store_draws(reply.batch, piece.rows)
         if self._derived:
@@ -122,11 +131,11 @@ class Download:
                 request.embeddings.some_prompt_was_cut = True
             prompts = self._trainers_prompts(piece.rows)
             self.fetched.embeddings.update(
-                request.embeddings.fetch(caller, self._caller_id, prompts)
+                request.embeddings.fetch(sender, self._caller_id, prompts)
             )
 
     def _call_for_tensors(
-        self, caller: Caller, piece: Piece, inputs: Mapping[str, HostArray], sequence: int
+        self, sender: Sender, piece: Piece, inputs: Mapping[str, HostArray], sequence: int
     ) -> routes.Reply:
         request, model = self._request, self._request.denoising.model
         if not self._outputs:  # All the work is in the trainer's own branches.
@@ -143,27 +152,27 @@ class Download:
             request.method, write_fields, inputs, piece.shapes, field_bytes, bool(model)
         )
         if not model:
-            return self._exchange(caller, message)
+            return self._exchange(sender, message)
         with naming_mismatches(model):
-            reply = self._exchange(caller, message)
+            reply = self._exchange(sender, message)
         check_same_model(model, reply.batch)
         return reply
 
-    def _exchange(self, caller: Caller, message: routes.Message) -> routes.Reply:
+    def _exchange(self, sender: Sender, message: routes.Message) -> routes.Reply:
         try:
-            return routes.exchange(caller, message)
+            return routes.exchange(sender, message)
         except UnknownImageSet:  # The server is new, or has evicted the set.
             assert self._request.draw
             message.write_fields(draw := prep_pb2.DrawRequest())
-            raw = self._request.draw.uploader.upload_and_draw(caller, draw, self._request.step or 0)
+            raw = self._request.draw.uploader.upload_and_draw(sender, draw, self._request.step or 0)
             return routes.read_reply(message.shapes, raw)
 
     def _store_tensors(
         self, tensors: Mapping[str, HostArray], reply: routes.Reply, part: tuple[slice, ...]
     ) -> None:
-        """The inputs are stored too, because the caller may change its own arrays later."""
+        """The inputs are stored too, because the trainer may change its own arrays later."""
         for name, array in tensors.items():
-            if len(self._pieces) == 1 and name in reply.keepable:
+            if len(self._pieces) == 1 and name in reply.usable_without_copy:
                 self.fetched.tensors[name] = array
             else:
                 self._copy_in(name, array, part)
@@ -184,7 +193,10 @@ class Download:
         at_once = max(1, _DERIVED_AT_ONCE // math.prod(request.layout.shape[1:]))
         for few in layout.cut(rows.stop - rows.start, at_once):
             part = slice(rows.start + few.start, rows.start + few.stop)
-            made = deriving.derive(request, self.fetched[part], levels[few], self._derived)
+            with np.errstate(over="ignore"):
+                made = deriving.derive(request, self.fetched[part], levels[few], self._derived)
+            if "source_x0_hat" in made:  # The server would have refused an overflow.
+                _check_finite(made["source_x0_hat"], levels[few])
             for name, array in made.items():
                 self._copy_in(name, array, (part,))
 
@@ -200,6 +212,13 @@ class Download:
             shape = request.inputs[name].shape if is_input else request.layout.shape_of(name)
             tensors.setdefault(name, self._connection.recycler.empty(shape, array.dtype))
         tensors[name][part] = array
+
+
+def _check_finite(x0_hat: HostArray, levels: Levels) -> None:
+    is_finite = np.isfinite(x0_hat).all(axis=(1, 2, 3))
+    if not is_finite.all():
+        where = f"the sample at {levels.describe(int(is_finite.argmin()))}"
+        raise rules.overflow("source_x0_hat", where, x0_hat.dtype)
 
 
 def _fill(name: str, destination: HostArray, values: Sized) -> None:

@@ -10,7 +10,7 @@ from ddpm_prep._core import layout, price
 from ddpm_prep._core.arrays import Kind
 from ddpm_prep._core.formulas import Array, Tensors
 from ddpm_prep._core.info import ModelInfo
-from ddpm_prep._transport.calls import Caller
+from ddpm_prep._transport.calls import Sender
 from ddpm_prep._wire import codec, framing
 from ddpm_prep._wire.info import check_same_model, naming_mismatches
 from ddpm_prep.errors import Error
@@ -33,19 +33,19 @@ class Embeddings:
         self._fetching = threading.Lock()
         self._has_warned = False
 
-    def fetch(self, caller: Caller, caller_id: str, prompts: Sequence[str]) -> dict[str, Tensors]:
+    def fetch(self, sender: Sender, caller_id: str, prompts: Sequence[str]) -> dict[str, Tensors]:
         """Each prompt's embedding. The server is asked only for those that are not cached."""
         found = self._cached(prompts)
         if len(found) == len(set(prompts)):
             return found
         # The calls in flight tend to need the same prompts, so one fetches while the others wait.
-        has_lock = self._fetching.acquire(timeout=min(caller.connection.timeout, 3600))
+        has_lock = self._fetching.acquire(timeout=min(sender.connection.timeout, 3600))
         try:
             found |= self._cached(prompts)
             missing = [prompt for prompt in dict.fromkeys(prompts) if prompt not in found]
-            for rows in layout.cut(len(missing), self._prompts_per_call(caller)):
-                found |= self._call(caller, caller_id, missing[rows])
-                caller.heartbeat.beat()
+            for rows in layout.cut(len(missing), self._prompts_per_call(sender)):
+                found |= self._call(sender, caller_id, missing[rows])
+                sender.heartbeat.beat()
         finally:
             if has_lock:
                 self._fetching.release()
@@ -76,20 +76,20 @@ class Embeddings:
     def _cached(self, prompts: Sequence[str]) -> dict[str, Tensors]:
         return {prompt: found for prompt in prompts if (found := self._on_host.get(prompt))}
 
-    def _prompts_per_call(self, caller: Caller) -> int:
-        model, limits = self._model, caller.connection.limits
+    def _prompts_per_call(self, sender: Sender) -> int:
+        model, limits = self._model, sender.connection.limits
         server_bytes = price.of_conditions(model, 0, prompts=1)
         most = pieces.most_for_model(model.embedding_bytes, server_bytes, limits)
         return min(most, model.micro_batch)
 
-    def _call(self, caller: Caller, caller_id: str, prompts: list[str]) -> dict[str, Tensors]:
+    def _call(self, sender: Sender, caller_id: str, prompts: list[str]) -> dict[str, Tensors]:
         model = self._model
         wanted = prep_pb2.ModelCall(
             name=model.name, caller_id=caller_id, full_fingerprint=model.full_fingerprint
         )
         request = prep_pb2.EmbedRequest(model=wanted, prompts=prompts)
         with naming_mismatches(model):
-            raw = caller.call("Embed", request.SerializeToString())
+            raw = sender.call("Embed", request.SerializeToString())
         reply, _ = framing.decode(prep_pb2.EmbedResponse, raw)
         check_same_model(model, reply)
         if reply.prompt_cut:

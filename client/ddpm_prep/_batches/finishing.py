@@ -18,7 +18,7 @@ from ddpm_prep.errors import InvalidInput
 def finish(request: BatchRequest, fetched: Fetched) -> Batch:
     kind, levels = request.kind, request.levels or fetched.drawn_levels(request)
     noising = Noising(request.denoising, levels, request.layout, kind)
-    tensors = _trainers_own(request, fetched, noising)
+    tensors = _lazy_tensors(request, fetched, noising)
     for name in request.layout.outputs.intersection(tensors):
         tensors[name] = tensors[name]()  # It was asked for, so it is made now.
     for name in request.remote:
@@ -54,7 +54,7 @@ def _conditions(request: BatchRequest, fetched: Fetched) -> dict[str, Array]:
     return conditions | embedded
 
 
-def _trainers_own(request: BatchRequest, fetched: Fetched, noising: Noising) -> dict[str, Array]:
+def _lazy_tensors(request: BatchRequest, fetched: Fetched, noising: Noising) -> dict[str, Array]:
     """The tensors that come from the trainer's own arrays. Each is made when it is first read."""
     held: dict[str, Array] = {
         name: Held(fetched.tensors[name].view, partial(_export, noising, name))

@@ -44,13 +44,17 @@ def cut_for_transfer(
         return (Piece(slice(0, count), whole),)  # The trainer reads it where the server wrote it.
     sample_bytes, part = whole.nbytes // count, cache(whole.part)
     if is_elementwise and sample_bytes > _PIECE_BYTES:
-        band_height = _evened(height, _fitting(sample_bytes // height, _PIECE_BYTES, height))
+        band_height = _even_part_size(
+            height, _samples_that_fit(sample_bytes // height, _PIECE_BYTES, height)
+        )
         return tuple(
             Piece(rows, part(1, band.stop - band.start), band)
             for rows in cut(count, 1)
             for band in cut(height, band_height)
         )
-    size = _evened(count, _fitting(sample_bytes, _PIECE_BYTES, limits.max_piece_samples))
+    size = _even_part_size(
+        count, _samples_that_fit(sample_bytes, _PIECE_BYTES, limits.max_piece_samples)
+    )
     return tuple(Piece(rows, part(rows.stop - rows.start)) for rows in cut(count, size))
 
 
@@ -68,19 +72,21 @@ def cut_for_model(whole: MessageShapes, count: int, padding: Padding, size: int)
 
 def most_for_model(message_bytes: int, server_bytes: int, limits: Limits) -> int:
     """The most samples in a piece, from what one takes in a message and in the server's memory."""
-    by_message = _fitting(message_bytes, limits.max_message_bytes // 2, limits.max_piece_samples)
-    return _fitting(server_bytes, limits.max_bytes_in_flight // 2, by_message)
+    by_message = _samples_that_fit(
+        message_bytes, limits.max_message_bytes // 2, limits.max_piece_samples
+    )
+    return _samples_that_fit(server_bytes, limits.max_bytes_in_flight // 2, by_message)
 
 
-def safe_size(sample_bytes: int) -> int:
+def samples_for_any_server(sample_bytes: int) -> int:
     """Samples in a piece that every server has room for."""
-    return _fitting(sample_bytes, _PIECE_BYTES, LEAST_LIMITS.max_piece_samples)
+    return _samples_that_fit(sample_bytes, _PIECE_BYTES, LEAST_LIMITS.max_piece_samples)
 
 
-def largest_size(sample_bytes: int, limits: Limits) -> int:
+def samples_for_this_server(sample_bytes: int, limits: Limits) -> int:
     """The most samples that a server's limits leave room for, with its working arrays."""
     room = min(limits.max_message_bytes // 2, limits.max_bytes_in_flight // 32)
-    return _fitting(sample_bytes, room, limits.max_piece_samples)
+    return _samples_that_fit(sample_bytes, room, limits.max_piece_samples)
 
 
 @lru_cache(CACHED_LAYOUTS)
@@ -101,10 +107,10 @@ def shapes_of(inputs: Forms, layout: Layout, outputs: frozenset[str]) -> Message
     return MessageShapes(inputs, tuple((n, layout.shape_of(n), layout.result) for n in outputs))
 
 
-def _evened(total: int, most: int) -> int:
+def _even_part_size(total: int, most: int) -> int:
     """The size that gives as many parts as `most` does, all about equal."""
     return math.ceil(total / math.ceil(total / most))
 
 
-def _fitting(sample_bytes: int, room: int, most: int) -> int:
+def _samples_that_fit(sample_bytes: int, room: int, most: int) -> int:
     return max(1, min(room // (sample_bytes + _SAMPLE_METADATA_BYTES), most))

@@ -35,7 +35,7 @@ class BatchRequest(NamedTuple):
     denoising: Denoising
     layout: Layout  # Its outputs are the tensors that the trainer wants.
     kind: Kind  # the library and the device that it wants them in
-    remote: frozenset[str]  # the tensors that it cannot make from its own inputs
+    remote: frozenset[str]  # the tensors that must come from the server
     seed: Seed | None
     step: int | None
     embeddings: Embeddings | None  # if the model takes prompts
@@ -70,7 +70,7 @@ class BatchRequest(NamedTuple):
         return 4096 + 20 * int(rows.stop - rows.start) + 16 * len(schedule or ()) + conditions
 
     def write_fields(self, message: Any, rows: slice, outputs: frozenset[str]) -> None:
-        """Fill in the protobuf message that asks for `outputs` of these rows, but for `inputs`."""
+        """Fill in the protobuf message that asks for `outputs` of these rows, except `inputs`."""
         denoising, model = self.denoising, self.denoising.model
         if self.draw:
             message.MergeFrom(type(message)(count=rows.stop - rows.start, **self.draw.settings))

@@ -9,7 +9,7 @@ from ddpm_prep._core import layout
 from ddpm_prep._core.conditioning import Conditioning
 from ddpm_prep._core.image_set import ImageSet
 from ddpm_prep._transport import background
-from ddpm_prep._transport.calls import Caller, StreamedBody
+from ddpm_prep._transport.calls import Sender, StreamedBody
 from ddpm_prep._transport.connection import Connection
 from ddpm_prep._wire import codec, framing
 from ddpm_prep.errors import TooLarge
@@ -27,22 +27,22 @@ class Uploader:
         self._lock = threading.Lock()
 
     def upload(self, connection: Connection) -> None:
-        background.run(connection, lambda caller: caller.call("UploadPieces", self._messages(None)))
+        background.run(connection, lambda sender: sender.call("UploadPieces", self._messages(None)))
 
-    def upload_and_draw(self, caller: Caller, draw: prep_pb2.DrawRequest, step: int) -> bytes:
+    def upload_and_draw(self, sender: Sender, draw: prep_pb2.DrawRequest, step: int) -> bytes:
         """Send the set along with a draw that a server refused without it. Returns the reply."""
         with self._lock:  # The calls in flight all fail together, and the set need travel once.
-            reply = caller.call("UploadPieces", self._messages(draw))
+            reply = sender.call("UploadPieces", self._messages(draw))
             # A load balancer may have sent that to a replica which had the set already, and with
             # round robin it might do so every time. So upload again until a replica stores the
             # set, or until one answers for the second time.
-            latest, seen = self._count(reply, step), set()
+            latest, seen = self._read_reply(reply, step), set()
             while not latest.stored and latest.server_id not in seen:
                 seen.add(latest.server_id)
-                latest = self._count(caller.call("UploadPieces", self._messages(None)), step)
+                latest = self._read_reply(sender.call("UploadPieces", self._messages(None)), step)
         return reply
 
-    def _count(self, reply: bytes, step: int) -> prep_pb2.UploadPiecesResponse:
+    def _read_reply(self, reply: bytes, step: int) -> prep_pb2.UploadPiecesResponse:
         """Read an upload's reply, and stop a stream that would upload for ever."""
         response, _ = framing.decode(prep_pb2.UploadPiecesResponse, reply)
         if response.stored:
@@ -59,7 +59,7 @@ class Uploader:
     def _messages(self, draw: prep_pb2.DrawRequest | None) -> bytes | StreamedBody:
         image_set = self.image_set
         image_bytes = image_set.nbytes // len(image_set) + image_set.prompt_bytes
-        size = pieces.safe_size(image_bytes)
+        size = pieces.samples_for_any_server(image_bytes)
 
         def make() -> Iterator[bytes]:
             request = prep_pb2.UploadPiecesRequest(

@@ -366,7 +366,7 @@ class Client:
         if not (texts and embeddings):
             raise InvalidInput("prompts is empty; give at least one")
         fetched = background.run(
-            self._connection, lambda caller: embeddings.fetch(caller, self._caller_id, texts)
+            self._connection, lambda sender: embeddings.fetch(sender, self._caller_id, texts)
         )
         embeddings.warn_if_cut()
         kind = arrays.NUMPY if device is None else arrays.kind_on(device)

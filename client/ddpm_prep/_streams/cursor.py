@@ -130,7 +130,7 @@ class Cursor(ABC):
         """The keys that `progress` adds to a saved state."""
         return progress
 
-    def _take_over(self, progress: Progress) -> None:
+    def _continue_replaced_stream(self, progress: Progress) -> None:
         """Go on after another stream with the same seed, which this one replaces."""
         self._step = progress["step"]
 
@@ -158,7 +158,7 @@ class Cursor(ABC):
             self.load_state_dict(state)
         earlier = lightning.progress_of_replaced_stream(self._identity())
         if earlier and earlier["step"] > self._step and self._loaded_state is None:
-            self._take_over(earlier)
+            self._continue_replaced_stream(earlier)
 
     def _next(self) -> Batch:
         """Return the next batch, or else keep it: an exception at any point loses nothing."""

@@ -26,10 +26,10 @@ from ddpm_prep._streams.epochs.position import EpochStage, LoaderPosition, Resum
 from ddpm_prep._streams.epochs.reading import SERVER_ERRORS, EpochReader, IteratorState
 from ddpm_prep._streams.prefetch import Prefetcher
 from ddpm_prep._streams.ranks import Share
-from ddpm_prep.errors import InvalidInput
+from ddpm_prep.errors import Error, InvalidInput
 
 
-class Reader(Protocol):
+class RequestMaker(Protocol):
     """Turns an item into the keywords of `prepare`, and those into a request."""
 
     identity: dict[str, Any]
@@ -46,7 +46,8 @@ class _LastCall(Enum):
     GAVE_NOTHING = auto()
     # A new loop now means that the trainer left the last one, so it starts a new epoch.
     GAVE_BATCH = auto()
-    # The same. `next` goes past the failed item, but a state saved now would try it again.
+    # A new loop starts a new epoch here too. `next` goes past the failed item, but a state that is
+    # saved now would try it again.
     GAVE_ITEMS_ERROR = auto()
     # Every thread in the loop now gets StopIteration, until a new loop begins.
     ENDED_EPOCH = auto()
@@ -63,16 +64,20 @@ class LoaderStream(Cursor):
     _HAS_SERVER = True
     _ahead: Prefetcher
 
-    def __init__(self, ahead: Prefetcher, loader: Any, share: Share, requests: Reader) -> None:
+    def __init__(
+        self, ahead: Prefetcher, loader: Any, share: Share, request_maker: RequestMaker
+    ) -> None:
         super().__init__(ahead, 0, share)
-        self._loader, self._requests = loader, requests
+        self._loader, self._request_maker = loader, request_maker
         self._epochs = choosing.epochs_for(loader, share)
         self._position = self._epochs.before_epoch(0)
         self._reader = EpochReader(self._epochs, self._position)
         self._last_call = _LastCall.GAVE_NOTHING
         self._has_read = False
         self._loop: Callable[[], _Loop | None] = lambda: None  # a weak reference to the last one
-        self._unanswered: list[None] = []  # not empty if Ctrl-C ended the last call of `next`
+        # A flag that C code sets before `next` runs any Python, and that `next` clears at its end.
+        # If it is still set, Ctrl-C ended that call. It is a list so that `append` can set it.
+        self._next_in_progress: list[None] = []
 
     @property
     def epoch(self) -> int:
@@ -94,13 +99,13 @@ class LoaderStream(Cursor):
         with self._lock:
             loop = self._loop()
             if loop is None or not loop.is_running_in_another_thread:
-                if not (self._unanswered or self._undelivered):
+                if not (self._next_in_progress or self._undelivered):
                     self._leave_last_loop()
-                loop = _Loop(self._next, self._unanswered)
+                loop = _Loop(self._next, self._next_in_progress)
                 self._loop = weakref.ref(loop)
-        # `map` notes each call in `_unanswered` before any Python code runs, so that even the
+        # `map` notes each call in `_next_in_progress` before any Python code runs, so that even the
         # earliest Ctrl-C is not mistaken for `break`. Unlike a generator, it survives an error.
-        return map(loop.answer, map(self._unanswered.append, repeat(None)))
+        return map(loop.answer, map(self._next_in_progress.append, repeat(None)))
 
     def __len__(self) -> int:
         """The items of a whole epoch."""
@@ -176,7 +181,7 @@ class LoaderStream(Cursor):
         except InvalidInput as error:
             if self._step not in pending:  # The loader could not resume.
                 raise
-            self._ahead.forget(self._step)
+            self._ahead.drop_download(self._step)
             batch, pending[self._step].error = None, error
         except KeyboardInterrupt:
             self._reader.note_interrupt()
@@ -187,9 +192,9 @@ class LoaderStream(Cursor):
         return batch
 
     def _request_of(self, step: int) -> BatchRequest | None:
-        """The prefetcher calls this for each coming step, until it returns None.
+        """The prefetcher calls this for each coming step.
 
-        It does so past the end of the epoch, and for an item that failed.
+        It returns None past the end of the epoch, and for an item that failed.
         """
         if step not in self._reader.pending:
             self._check_open()
@@ -200,7 +205,7 @@ class LoaderStream(Cursor):
             return None
         try:
             if pending.arguments is None:
-                pending.arguments = self._requests.arguments(pending.item)
+                pending.arguments = self._request_maker.arguments(pending.item)
         except SERVER_ERRORS:
             raise
         except StopIteration:  # Raised as it is, it would pass for the end of the epoch.
@@ -210,8 +215,12 @@ class LoaderStream(Cursor):
             pending.error = error
             return None
         try:
-            pending.request = pending.request or self._requests.request(pending.arguments, step)
-        except InvalidInput as error:
+            pending.request = pending.request or self._request_maker.request(
+                pending.arguments, step
+            )
+        except Exception as error:  # A lazy array, say, may fail only now that it is read.
+            if isinstance(error, Error) and not isinstance(error, InvalidInput):
+                raise  # The server was asked about its model, and failed.
             pending.error = error
         return pending.request
 
@@ -232,13 +241,15 @@ class LoaderStream(Cursor):
         in_round = rounds.write(progress["round"])
         return {"step": progress["step"], **progress["position"].write(), "round": in_round}
 
-    def _take_over(self, progress: Progress) -> None:
+    def _continue_replaced_stream(self, progress: Progress) -> None:
         earlier = progress["position"]
         epoch = earlier.epoch + (earlier.stage is not EpochStage.BEFORE_EPOCH)
         self._move(progress["step"], self._epochs.before_epoch(epoch), _LastCall.GAVE_NOTHING)
 
     def _identity(self) -> dict[str, Any]:
-        return self._requests.identity | {"loader_is_stateful": choosing.is_stateful(self._loader)}
+        return self._request_maker.identity | {
+            "loader_is_stateful": choosing.is_stateful(self._loader)
+        }
 
     def _load(self, state: Mapping[str, Any]) -> None:
         """The loader is not read yet. The next batch opens it at the saved position."""
@@ -246,7 +257,7 @@ class LoaderStream(Cursor):
         self._check_identity(state)
         saved = self._epochs.for_this_rank(LoaderPosition.read(state))
         in_round = rounds.read(state.get("round"))
-        self._check_can_reach(saved, is_format_2=state["format_version"] == 2)
+        self._check_fits_rank_and_loader(saved, is_format_2=state["format_version"] == 2)
         epochs: Epochs = self._epochs
         if saved.resumes_by is ResumesBy.OWN_STATE and epochs.RESUMES_BY is ResumesBy.INDICES:
             epochs = EpochsByOwnState(self._loader, epochs.share)  # format 2, for one epoch
@@ -256,10 +267,10 @@ class LoaderStream(Cursor):
         self._ahead.resume_round(state["step"], in_round)
         self._position, self._reader = saved, EpochReader(epochs, saved)
         self._last_call = _LastCall.GAVE_NOTHING
-        self._unanswered.clear()
+        self._next_in_progress.clear()
 
-    def _check_can_reach(self, saved: LoaderPosition, is_format_2: bool) -> None:
-        here = self._epochs.here(saved.epoch)
+    def _check_fits_rank_and_loader(self, saved: LoaderPosition, is_format_2: bool) -> None:
+        here = self._epochs.empty_position(saved.epoch)
         if saved.rank != here.rank and saved.is_split_like(here):
             # Noise depends on the step. A rank that had got further than the state would repeat it.
             if saved.length != here.length:
@@ -285,8 +296,8 @@ class LoaderStream(Cursor):
 class _Loop:
     """One `for` loop over a stream. Once it has ended, it stays so."""
 
-    def __init__(self, take: Callable[[], Batch], unanswered: list[None]) -> None:
-        self._take, self._unanswered = take, unanswered
+    def __init__(self, take: Callable[[], Batch], next_in_progress: list[None]) -> None:
+        self._take, self._next_in_progress = take, next_in_progress
         self._thread = threading.get_ident()
         self._has_ended = False
 
@@ -301,10 +312,12 @@ class _Loop:
             batch = self._take()
         except StopIteration:
             self._has_ended = True
-            del self._unanswered[:]
+            del self._next_in_progress[:]
             raise
         except Exception:
-            del self._unanswered[:]
+            del self._next_in_progress[:]
             raise
-        del self._unanswered[:]  # Unlike clear(), this is no call, so Ctrl-C cannot follow it.
+        del self._next_in_progress[
+            :
+        ]  # Unlike clear(), this is no call, so Ctrl-C cannot follow it.
         return batch

@@ -44,14 +44,14 @@ class NumberedStream(Cursor):
         self._step += 1
         return batch
 
-    def _take_over(self, progress: Progress) -> None:
+    def _continue_replaced_stream(self, progress: Progress) -> None:
         if self._is_past_the_end(progress["step"]):
             raise Error(
                 f"train_dataloader returned a new stream with steps={self._steps}, but an earlier "
                 "one has used the noise of all those steps; give it the steps of all epochs, and "
                 "set the length of an epoch with limit_train_batches"
             )
-        super()._take_over(progress)
+        super()._continue_replaced_stream(progress)
 
     def _is_past_the_end(self, step: int) -> bool:
         return self._steps is not None and step >= self._steps

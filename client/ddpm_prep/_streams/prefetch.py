@@ -26,7 +26,15 @@ from ddpm_prep._streams.rounds import Member, Round
 from ddpm_prep._transport import server_info
 from ddpm_prep._transport.background import CALLS_IN_FLIGHT, Task, TaskQueue
 from ddpm_prep._transport.connection import Connection
-from ddpm_prep.errors import Busy, Error, InvalidInput, OutOfMemory, TooLarge
+from ddpm_prep.errors import (
+    Busy,
+    Error,
+    ModelMismatch,
+    OutOfMemory,
+    TooLarge,
+    Unauthenticated,
+    Unavailable,
+)
 
 _DEFAULT_PREFETCH = 2
 
@@ -53,7 +61,7 @@ class _ComingStep:
     round: Round  # up to and including this step
     ends_round: bool
     padding: Padding | None = None  # its place in its block, once its round has ended
-    goes_alone: bool = False  # Its block was refused, and the fault may be another step's.
+    goes_alone: bool = False  # Its block has failed, and the fault may be another step's.
     block: _Block | None = None
 
 
@@ -63,7 +71,7 @@ class Prefetcher:
     `prefetch` is how many steps it may read ahead. None means two, or two rounds if that is more.
 
     A stream over an image set has `equal_steps`. Its rounds start at fixed step numbers. And since
-    reading ahead costs it nothing, it reads further if that keeps more calls in flight.
+    its requests hold no images, it may queue extra steps to keep four calls busy.
     """
 
     def __init__(self, connection: Connection, prefetch: int | None, *, equal_steps: bool) -> None:
@@ -94,8 +102,8 @@ class Prefetcher:
             try:
                 self._wait(block)
             except Error as error:
-                if not self._drop_failed(block, error):
-                    raise _for_a_stream(error) from None
+                if not self._reset_and_should_retry(block, error):
+                    raise _out_of_memory_as_busy(error) from None
             else:
                 return finish(current.request, block.fetched[block.rows[step]])
 
@@ -110,8 +118,8 @@ class Prefetcher:
     def resume_round(self, step: int, earlier: Round) -> None:
         self._resumed = {step: earlier}
 
-    def forget(self, step: int) -> None:
-        """Drop a step that is to be skipped. It keeps its place in its round."""
+    def drop_download(self, step: int) -> None:
+        """For a step that is to be skipped. The step keeps its place in its round."""
         if step in self._steps:
             self._steps[step].block = None
 
@@ -132,7 +140,8 @@ class Prefetcher:
         """Get the requests from `step` on, and start each block whose round is complete."""
         open_round: list[int] = []
         for later in itertools.count(step):
-            if later > step + self._depth + self._spare_steps(step) and step not in open_round:
+            # Stop at the depth, but always complete the round that `step` is in.
+            if later > step + self._depth + self._extra_steps(step) and step not in open_round:
                 break
             if later not in self._steps and (request := request_of(later)):
                 self._steps[later] = self._add_to_round(later, request)
@@ -149,21 +158,24 @@ class Prefetcher:
             for earlier in [each for each in self._steps if each < step]:
                 del self._steps[earlier]
 
-    def _spare_steps(self, step: int) -> int:
+    def _extra_steps(self, step: int) -> int:
+        """How much further than the depth to read, in order to keep all calls busy."""
         block = self._steps[step].block if step in self._steps else None
         return (CALLS_IN_FLIGHT - 1) // len(block.tasks) if self._equal_steps and block else 0
 
     def _add_to_round(self, step: int, request: BatchRequest) -> _ComingStep:
-        wanted = blocks.samples_wanted(request)
-        member = Member(blocks.key_of(request) if wanted else "", request.size)
+        capacity = blocks.capacity_of(request)
+        member = Member(blocks.key_of(request) if capacity else "", request.size)
         if self._equal_steps:
-            steps = rounds.equal_steps(request.size, wanted if member.key else 0, self._prefetch)
+            steps = rounds.steps_per_round(
+                request.size, capacity if member.key else 0, self._prefetch
+            )
             members = (member,) * (step % steps + 1)
         else:
             members = (*self.round_before(step), member)
         if self._prefetch is None:  # One round is under way while the trainer uses the one before.
             self._depth = max(self._depth, 2 * len(members) - 1)
-        return _ComingStep(request, members, rounds.is_complete(members, wanted, self._prefetch))
+        return _ComingStep(request, members, rounds.is_complete(members, capacity, self._prefetch))
 
     def _start_round(self, numbers: list[int]) -> None:
         """Start the download of each of these steps that has none."""
@@ -192,8 +204,8 @@ class Prefetcher:
             return Padding()
         total = rounds.samples_in_block(whole_round, key)
         if self._equal_steps:  # The last round is padded, so that `steps` changes no bits.
-            wanted = blocks.samples_wanted(step.request)
-            total = samples * rounds.equal_steps(samples, wanted, self._prefetch)
+            capacity = blocks.capacity_of(step.request)
+            total = samples * rounds.steps_per_round(samples, capacity, self._prefetch)
         before = rounds.samples_in_block(step.round[:-1], key)
         return Padding(before, total - before - samples)
 
@@ -209,7 +221,7 @@ class Prefetcher:
             {n: slice(*rows) for n, rows in zip(numbers, itertools.pairwise(edges), strict=True)},
             self._connection.limits,
             download.fetched,
-            [self._queue.make_task(self._connection, work) for work in download.works()],
+            [self._queue.make_task(self._connection, work) for work in download.piece_fetchers()],
         )
         for step in steps:
             step.block = block
@@ -221,22 +233,22 @@ class Prefetcher:
         finally:
             self.seconds_waiting += time.perf_counter() - began
 
-    def _drop_failed(self, block: _Block, error: Error) -> bool:
+    def _reset_and_should_retry(self, block: _Block, error: Error) -> bool:
         """Drop the downloads that have failed. Returns whether trying again at once can help."""
         if self._is_closed or not block.has_failed:  # After a timeout, the calls go on.
             return False
-        is_refusal = isinstance(error, InvalidInput) and not isinstance(error, OutOfMemory)
+        # These have hit the later blocks too. Any other error may be caused by one step's input.
+        concerns_all = isinstance(error, Unavailable | ModelMismatch | Unauthenticated)
         for other in self._steps.values():
-            # A refusal concerns this block alone. Any other cause has hit the later ones too.
-            if other.block is block or (not is_refusal and other.block and other.block.has_failed):
-                other.goes_alone |= is_refusal
+            if other.block is block or (concerns_all and other.block and other.block.has_failed):
+                other.goes_alone |= not concerns_all
                 other.block = None
-        if is_refusal and len(block.rows) > 1:  # Find out which step is at fault.
+        if not concerns_all and len(block.rows) > 1:  # Find out which step is at fault.
             return True
-        was_too_large = is_refusal and isinstance(error, TooLarge)
+        was_too_large = isinstance(error, TooLarge)
         return was_too_large and server_info.limits_have_changed(self._connection, block.limits)
 
 
-def _for_a_stream(error: Error) -> Error:
+def _out_of_memory_as_busy(error: Error) -> Error:
     """A full GPU may have room again soon, so that is not the fault of the step's input."""
     return Busy(f"{error}; `next` tries again") if isinstance(error, OutOfMemory) else error

@@ -55,7 +55,7 @@ def is_complete(members: Round, block_samples: int, most_steps: int | None) -> b
     return bool(last.key) and samples_in_block(members, last.key) + last.samples > block_samples
 
 
-def equal_steps(samples: int, block_samples: int, most_steps: int | None) -> int:
+def steps_per_round(samples: int, block_samples: int, most_steps: int | None) -> int:
     """The length of every round of a stream whose steps are all alike."""
     steps = max(1, block_samples // samples)
     return min(steps, most_steps or steps)

@@ -18,7 +18,7 @@ from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from ddpm_prep._transport import timeouts
-from ddpm_prep._transport.calls import Caller, Heartbeat
+from ddpm_prep._transport.calls import Heartbeat, Sender
 from ddpm_prep._transport.connection import Connection, check_process, in_forked_child
 from ddpm_prep.errors import Error
 
@@ -33,8 +33,8 @@ class Task(Generic[T]):
 
     result: T
 
-    def __init__(self, work: Callable[[Caller], T], caller: Caller) -> None:
-        self.caller = caller
+    def __init__(self, work: Callable[[Sender], T], sender: Sender) -> None:
+        self.sender = sender
         self.error: Exception | None = None
         self.is_queued = self.is_finished = False
         self.starts_after: threading.Event | None = None
@@ -51,13 +51,13 @@ class Task(Generic[T]):
         try:
             if self.starts_after:
                 self.starts_after.wait()
-            self.result = work(self.caller)
+            self.result = work(self.sender)
         except Error as error:  # Its frames would keep the batch's memory alive, in a cycle.
             self.error = error.with_traceback(None)
         except Exception as error:
             self.error = error
         del work
-        self.caller.heartbeat.beat()
+        self.sender.heartbeat.beat()
         self.is_finished = True
         self.finished.set()
         self._held_until_finished.release()
@@ -79,15 +79,15 @@ class TaskQueue:
         self._threads = 0
         self._heartbeat = Heartbeat()
         self._first_alone = first_alone
-        # When the first task has finished, and when the one that was made last has.
+        # The `finished` events of the first task that was submitted, and of the latest.
         self._first: threading.Event | None = None
         self._latest: threading.Event | None = None
         # The threads hold no reference to this object, or it could never be dropped.
         self.close: Any = weakref.finalize(self, _stop, self._waiting, self._unfinished)
         self.close.atexit = False  # An exit handler may still make calls.
 
-    def make_task(self, connection: Connection, work: Callable[[Caller], T]) -> Task[T]:
-        return Task(work, Caller(connection, self._heartbeat))
+    def make_task(self, connection: Connection, work: Callable[[Sender], T]) -> Task[T]:
+        return Task(work, Sender(connection, self._heartbeat))
 
     def submit(self, task: Task[Any]) -> None:
         """Queue the task, unless that has been done."""
@@ -101,7 +101,7 @@ class TaskQueue:
         if self._first_alone and self._first is not task.finished:
             task.starts_after = self._first
         if self._latest is not task.finished:
-            task.caller.earlier_task = self._latest
+            task.sender.earlier_task = self._latest
         self._waiting.put(task)
         self._first, self._latest = self._first or task.finished, task.finished
         task.is_queued = True
@@ -118,7 +118,7 @@ class TaskQueue:
         """
         waited, beats = 0.0, self._heartbeat.count
         for task in tasks:
-            timeout = task.caller.connection.timeout
+            timeout = task.sender.connection.timeout
             while not task.is_finished:
                 if not self.close.alive:
                     raise Error("the call was cancelled")
@@ -135,16 +135,16 @@ class TaskQueue:
 
     def _timeout_error(self, awaited: Task[Any], waited: float) -> Exception:
         """Explaining a timeout takes a call, so that too is done in the background."""
-        oldest = next((task for task in self._unfinished if not task.is_finished), awaited).caller
-        caller = Caller(oldest.connection, Heartbeat())
-        explaining = Task(lambda _: timeouts.explain(oldest, waited), caller)
+        oldest = next((task for task in self._unfinished if not task.is_finished), awaited).sender
+        sender = Sender(oldest.connection, Heartbeat())
+        explaining = Task(lambda _: timeouts.explain(oldest, waited), sender)
         _start_thread(explaining.run)
         while not explaining.is_finished:
             explaining.wait(_TICK_S)
         return explaining.error or explaining.result
 
 
-def run_all(connection: Connection, works: Iterable[Callable[[Caller], T]]) -> list[T]:
+def run_all(connection: Connection, works: Iterable[Callable[[Sender], T]]) -> list[T]:
     """Do all the work now, a few calls at a time. After an error or Ctrl-C the rest is dropped."""
     check_process()
     try:
@@ -164,7 +164,7 @@ def run_all(connection: Connection, works: Iterable[Callable[[Caller], T]]) -> l
     return [task.result for task in tasks]
 
 
-def run(connection: Connection, work: Callable[[Caller], T]) -> T:
+def run(connection: Connection, work: Callable[[Sender], T]) -> T:
     return run_all(connection, [work])[0]
 
 
@@ -178,18 +178,18 @@ def _work(waiting: queue.SimpleQueue[Task[Any] | None]) -> None:
 def _stop(waiting: queue.SimpleQueue[Task[Any] | None], unfinished: list[Task[Any]]) -> None:
     if in_forked_child():  # It has the objects, but not the threads.
         return
-    callers = [task.caller for task in unfinished if not task.is_finished]
-    for caller in callers:
-        caller.is_cancelled = True
+    senders = [task.sender for task in unfinished if not task.is_finished]
+    for sender in senders:
+        sender.is_cancelled = True
     waiting.put(None)
-    if callers:
+    if senders:
         with suppress(RuntimeError):  # Python starts no thread once it is exiting.
-            _start_thread(_cancel, callers)
+            _start_thread(_cancel, senders)
 
 
-def _cancel(callers: list[Caller]) -> None:
-    for caller in callers:
-        caller.cancel()
+def _cancel(senders: list[Sender]) -> None:
+    for sender in senders:
+        sender.cancel()
 
 
 def _start_thread(target: Callable[..., None], *arguments: object) -> None:

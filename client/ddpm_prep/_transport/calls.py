@@ -36,7 +36,7 @@ class Heartbeat:
         self.count += 1
 
 
-class Caller:
+class Sender:
     """Makes one task's calls, one after another, in a background thread.
 
     The calls have no deadline. Whoever waits for the task keeps the timeout, and any thread may
@@ -58,7 +58,7 @@ class Caller:
     def retry(self, attempt: Callable[[], T], *, defers_to_earlier_task: bool = False) -> T:
         """Repeat `attempt` until the server answers it or refuses it for good.
 
-        A caller that `defers_to_earlier_task` does not compete with that task for a busy server.
+        A sender that `defers_to_earlier_task` does not compete with that task for a busy server.
         That is safe only if the earlier task never waits for this one.
         """
         connection, pause, silent_since = self.connection, _FIRST_PAUSE_S, time.monotonic()
@@ -110,7 +110,7 @@ class Caller:
             call.cancel()  # in case the task was cancelled just before `set_in_flight`
 
     def set_in_flight(self, call: Any) -> None:
-        """Name the gRPC call that `cancel` should end. None once other tasks may use that call."""
+        """Name the gRPC call that `cancel` should end. Pass None before it goes back to a pool."""
         self._in_flight = call
         self._check_not_cancelled()
 

@@ -22,7 +22,7 @@ _OPTIONS = channel.CHANNEL_OPTIONS | {
     "grpc.use_local_subchannel_pool": 1,
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 1000,
-    "grpc.enable_retries": 0,  # gRPC retries no request over 256 KiB, so `Caller` does it
+    "grpc.enable_retries": 0,  # gRPC retries no request over 256 KiB, so `Sender` does it
 }
 _MAIN_PROCESS_ONLY = (
     "gRPC cannot be used in a forked child, such as a DataLoader worker: iterate the stream "

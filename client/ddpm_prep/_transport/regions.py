@@ -68,5 +68,5 @@ def refresh(buffer: Buffer) -> bool:
     return True
 
 
-def are_scarce() -> bool:
+def too_many_mapped() -> bool:
     return sum(each() is not None for each in _mapped.copy()) > _MAX_MAPPED

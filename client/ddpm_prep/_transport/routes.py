@@ -18,7 +18,7 @@ from ddpm_prep._core.dtypes import DType
 from ddpm_prep._core.formulas import HostArray, Tensors
 from ddpm_prep._core.layout import Shape
 from ddpm_prep._transport import regions
-from ddpm_prep._transport.calls import Caller
+from ddpm_prep._transport.calls import Sender
 from ddpm_prep._transport.connection import Connection
 from ddpm_prep._transport.open_calls import OpenCall
 from ddpm_prep._transport.recycling import Buffer
@@ -45,11 +45,13 @@ class Message(NamedTuple):
 class Reply(NamedTuple):
     batch: prep_pb2.Batch  # without the tensors' data
     tensors: Tensors  # the outputs, and perhaps copies of the inputs
-    keepable: Collection[str] = ()  # the tensors that a batch may keep without copying them
+    usable_without_copy: Collection[
+        str
+    ] = ()  # the tensors that a batch may keep without copying them
 
 
-def exchange(caller: Caller, message: Message) -> Reply:
-    return caller.retry(lambda: _attempt(caller, message), defers_to_earlier_task=True)
+def exchange(sender: Sender, message: Message) -> Reply:
+    return sender.retry(lambda: _attempt(sender, message), defers_to_earlier_task=True)
 
 
 def read_reply(shapes: MessageShapes, raw: bytes) -> Reply:
@@ -58,30 +60,30 @@ def read_reply(shapes: MessageShapes, raw: bytes) -> Reply:
     return _read(shapes, response.batch, payloads)
 
 
-def _attempt(caller: Caller, message: Message) -> Reply:
+def _attempt(sender: Sender, message: Message) -> Reply:
     shapes, reply = message.shapes, None
     room = channel.KEPT_OPEN_BYTES - message.field_bytes
-    if room > 0 and shapes.nbytes >= _MIN_SHARED_BYTES and caller.connection.shares_memory:
-        reply = _on_open_call(caller, message, _through_shared_memory)
+    if room > 0 and shapes.nbytes >= _MIN_SHARED_BYTES and sender.connection.shares_memory:
+        reply = _on_open_call(sender, message, _through_shared_memory)
     # A model's time dwarfs what a kept-open call saves, and unary calls spread over replicas.
     if not (reply or message.uses_model) and room > shapes.input_bytes:
-        reply = _on_open_call(caller, message, _inside_the_message)
+        reply = _on_open_call(sender, message, _inside_the_message)
     if reply:
         return reply
     request = getattr(prep_pb2, f"{message.method}Request")()
     message.write_fields(request)
     raw = codec.serialize(request, message.inputs)
-    return read_reply(shapes, caller.call_once(message.method, raw))
+    return read_reply(shapes, sender.call_once(message.method, raw))
 
 
 def _on_open_call(
-    caller: Caller, message: Message, send: Callable[[Connection, OpenCall, Message], Reply | None]
+    sender: Sender, message: Message, send: Callable[[Connection, OpenCall, Message], Reply | None]
 ) -> Reply | None:
-    call = caller.connection.take_open_call()
+    call = sender.connection.take_open_call()
     try:
-        caller.set_in_flight(call.grpc_call)
-        reply = send(caller.connection, call, message)
-        caller.set_in_flight(None)
+        sender.set_in_flight(call.grpc_call)
+        reply = send(sender.connection, call, message)
+        sender.set_in_flight(None)
     except BaseException:
         call.grpc_call.cancel()
         call.close()
@@ -106,7 +108,7 @@ def _inside_the_message(_: Connection, call: OpenCall, message: Message) -> Repl
         for name, shape, dtype in message.shapes.inputs
         if (path := f"{field}.{name}") in sent
     }
-    return Reply(reply.batch, reply.tensors | copies, keepable=copies)
+    return Reply(reply.batch, reply.tensors | copies, usable_without_copy=copies)
 
 
 def _through_shared_memory(
@@ -138,7 +140,7 @@ def _through_shared_memory(
         name: np.ndarray(shape, dtype, memory, shapes.offsets[name])
         for name, shape, dtype in shapes.inputs + shapes.outputs
     }
-    return Reply(batch, tensors, keepable=() if regions.are_scarce() else tensors)
+    return Reply(batch, tensors, usable_without_copy=() if regions.too_many_mapped() else tensors)
 
 
 def _find_region(connection: Connection, call: OpenCall, size: int) -> Buffer | None:

@@ -4,7 +4,7 @@ import math
 
 from ddpm_prep._core.info import Info, Limits
 from ddpm_prep._transport import background, regions
-from ddpm_prep._transport.calls import Caller
+from ddpm_prep._transport.calls import Sender
 from ddpm_prep._transport.connection import Connection
 from ddpm_prep._wire import framing
 from ddpm_prep._wire.info import read_info
@@ -20,9 +20,9 @@ def limits_have_changed(connection: Connection, limits: Limits) -> bool:
     return ask(connection).limits != limits
 
 
-def _ask(caller: Caller) -> Info:
-    connection = caller.connection
-    message, _ = framing.decode(prep_pb2.GetInfoResponse, caller.call("GetInfo", b""))
+def _ask(sender: Sender) -> Info:
+    connection = sender.connection
+    message, _ = framing.decode(prep_pb2.GetInfoResponse, sender.call("GetInfo", b""))
     info = read_info(message, connection.may_share_memory and bool(regions.attach(message.probe)))
     connection.limits = info.limits
     connection.shares_memory_from = 0 if info.shared_memory else math.inf

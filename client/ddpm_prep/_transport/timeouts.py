@@ -5,7 +5,7 @@ import time
 import grpc
 
 from ddpm_prep._transport import statuses
-from ddpm_prep._transport.calls import Caller
+from ddpm_prep._transport.calls import Sender
 from ddpm_prep._transport.connection import Connection
 from ddpm_prep.errors import Busy, StillLoading, Unavailable
 from ddpm_prep.v1 import prep_pb2
@@ -13,8 +13,8 @@ from ddpm_prep.v1 import prep_pb2
 _ASKING_S = 1.0  # how long the server gets to describe its load
 
 
-def explain(caller: Caller, waited: float) -> Unavailable:
-    connection, failure, sent_at = caller.connection, caller.last_failure, caller.sent_at
+def explain(sender: Sender, waited: float) -> Unavailable:
+    connection, failure, sent_at = sender.connection, sender.last_failure, sender.sent_at
     causes = [str(failure)] if failure else []
     if sent_at is not None:
         unanswered = time.monotonic() - sent_at
@@ -43,7 +43,7 @@ def _describe_load(connection: Connection) -> list[str]:
         speed = f"a forward pass has run for {load.running_seconds:.2f} s and has not ended"
     else:
         speed = (
-            f"a forward pass takes about {load.pass_seconds:.2f} s, so a round takes "
+            f"a forward pass takes about {load.pass_seconds:.2f} s, so a turn for each takes "
             f"{max(load.callers, 1) * load.pass_seconds:.1f} s"
         )
     return [

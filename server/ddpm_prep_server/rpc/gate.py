@@ -1,4 +1,4 @@
-"""What every message passes through: the token, size limits, admission and metrics."""
+"""What every call passes: `TokenCheck`, and then `Gate`'s size limits, admission and metrics."""
 
 import hmac
 import time
@@ -33,21 +33,21 @@ class Incoming:
         self.method, self.peer = method, peer
         self.reservation = Reservation()
         self.ended: Future[None] = Future()  # done once the reply has left, or never will
-        self.largest = 0  # the most bytes that a request message may have
+        self.max_request_bytes = 0  # the most bytes that a request message may have
         self.is_last = False  # whether a kept-open call ends with the answer to this message
         self._messages, self._admission = messages, admission
 
     def only_message(self) -> bytes:
-        self._admission.reserve_request(self.reservation, self.largest)
+        self._admission.reserve_request(self.reservation, self.max_request_bytes)
         message = self._next_message()
         if message is None:
             raise errors.InvalidInput("the call has no request message")
-        if len(message) < self.largest:
+        if len(message) < self.max_request_bytes:
             self._admission.reserve_request(self.reservation, len(message))
         return message
 
     def messages(self) -> Iterator[bytes]:
-        self._admission.reserve_request(self.reservation, self.largest)
+        self._admission.reserve_request(self.reservation, self.max_request_bytes)
         return iter(self._next_message, None)
 
     def reserve_inputs(self, nbytes: int) -> None:
@@ -70,10 +70,10 @@ class Incoming:
             raise Cancelled("the call ended before its request arrived") from None
         size = len(message or b"")
         metrics.RECEIVED_BYTES.inc(size)
-        if size > self.largest:
+        if size > self.max_request_bytes:
             raise errors.InvalidInput(
                 f"the request has {size} bytes but its header {channel.SIZE_HEADER} says "
-                f"{self.largest}"
+                f"{self.max_request_bytes}"
             )
         return message
 
@@ -121,7 +121,7 @@ class Gate:
                     self._kept_open[context] = None
                     call = Incoming(method, iter([message]), context.peer, self._admission)
                     ended = call.ended
-                    if not context.is_active():  # The callback ran for the message before.
+                    if not context.is_active():  # The callback has run, so nothing would end this.
                         return
                     call.is_last = self._is_draining or len(self._kept_open) > self._max_kept_open
                     yield _answer(call, serve, context, message.__len__)
@@ -164,7 +164,7 @@ def _answer(
 ) -> bytes:
     began = time.monotonic()
     try:
-        call.largest = largest()
+        call.max_request_bytes = largest()
         reply = serve(call)
         metrics.CALLS.labels(call.method, "OK").inc()
         metrics.SENT_BYTES.inc(len(reply))

@@ -33,7 +33,7 @@ class _Region:
     used_at: float
     users: int = 0
 
-    def withdraw(self) -> None:
+    def close_descriptor(self) -> None:
         """No client can open it from now on."""
         if self.descriptor is not None:
             os.close(self.descriptor)
@@ -64,7 +64,7 @@ class Regions:
             region = self._regions.get(name)
             if region is None:
                 raise Unavailable("the region has expired, or is another replica's; ask for one")
-            region.withdraw()
+            region.close_descriptor()
             region.users += 1
         try:
             yield memoryview(region.memory)
@@ -77,7 +77,7 @@ class Regions:
         with self._lock:
             for name, region in list(self._regions.items()):
                 if not region.users and time.monotonic() - region.used_at > REGION_IDLE_S:
-                    self._regions.pop(name).withdraw()
+                    self._regions.pop(name).close_descriptor()
             metrics.SHARED_BYTES_HELD.set(self._held())
 
     def _held(self) -> int:

@@ -51,12 +51,12 @@ class Service:
 
     def keep_open(self, call: Incoming) -> bytes:
         """Answer one message of a KeepOpen call."""
-        if call.largest > channel.KEPT_OPEN_BYTES:
+        if call.max_request_bytes > channel.KEPT_OPEN_BYTES:
             raise TooLarge(
-                f"the message has {call.largest} bytes; on a call that is kept open the most is "
-                f"{channel.KEPT_OPEN_BYTES}, so send it as a unary call"
+                f"the message has {call.max_request_bytes} bytes; on a call that is kept open the "
+                f"most is {channel.KEPT_OPEN_BYTES}, so send it as a unary call"
             )
-        envelope, lifted = framing.decode(prep_pb2.KeepOpenRequest, call.only_message())
+        envelope, by_path = framing.decode(prep_pb2.KeepOpenRequest, call.only_message())
         response, field = prep_pb2.KeepOpenResponse(), envelope.WhichOneof("call")
         if field is None:
             raise InvalidInput("the message has none of prepare, reconstruct, draw and share")
@@ -68,7 +68,7 @@ class Service:
             return response.SerializeToString()
         call.method, request = field.capitalize(), getattr(envelope, field)
         response.last = call.is_last
-        payloads = {path.removeprefix(f"{field}."): data for path, data in lifted.items()}
+        payloads = {path.removeprefix(f"{field}."): data for path, data in by_path.items()}
         if not (envelope.region or envelope.spans):
             job = self._job(call, request, payloads)
             if job.price.reply_bytes > 2 * channel.KEPT_OPEN_BYTES:

@@ -1,7 +1,8 @@
 """Lets calls share forward passes: a pass with the same inputs as an earlier one is not run again.
 
 Whole passes are shared, and never some of their rows. A sample's last bits depend on the size of
-its pass and on its row there, so this way a result does not depend on what was cached.
+its pass and on its row there, so this way a result does not depend on what was cached. The one
+exception is a pass that had to be split for lack of memory: see splitting.py.
 """
 
 import threading

@@ -77,6 +77,7 @@ class Turns:
         self._lanes, self._splitter = device.lanes, Splitter(device, clock)
         self._admission, self._clock = admission, clock
         self._max_calls = limits.max_calls * 3 // 4
+        self._budget = limits.max_bytes_in_flight
         self._max_waiting_bytes = limits.max_bytes_in_flight // 8  # of calls not yet admitted
 
         self._changed = threading.Condition()  # It guards all that follows.
@@ -115,13 +116,13 @@ class Turns:
             call.joined_at = self._clock()
             self._away.pop(call.caller, None)
             if call.caller not in self._served:
-                self._welcome(call.caller)
+                self._place_new_caller(call.caller)
             bisect.insort(self._queue, call, key=lambda other: other.sequence)
             self._admit()
             while last := self._call_to_send_away():
                 self._away[last.caller] = None
-                # All the other calls go first, so this is at most halfway to its turn. If it came
-                # back sooner, a crowd of retries would use up the rest of max_calls.
+                # Tell it to return after half the queue's expected time. If it came back sooner, a
+                # crowd of retries would use up the rest of max_calls.
                 self.leave(last, TurnedAway((len(self._queue) - 1) * self._pass_seconds / 2))
 
     def submit(self, call: QueuedCall, forward_pass: ForwardPass) -> None:
@@ -201,14 +202,14 @@ class Turns:
     def _count_callers(self) -> int:
         return len({call.caller for call in self._queue}.union(self._away))
 
-    def _welcome(self, caller: str) -> None:
-        """A new caller counts as served one round ago, but after those that were new before it.
+    def _place_new_caller(self, caller: str) -> None:
+        """A new caller joins as if it had been served just before everyone's latest turn.
 
-        If it went last, the end of a crowd that starts together would wait through the second and
-        third turns of its start. If it went first, a flow of new callers would starve the others.
+        Placed last, the late starters of a crowd would wait while the early ones got second turns.
+        Placed first, a steady flow of new callers would starve the others.
         """
-        one_round_ago = self._turns_given - self._count_callers()
-        self._newcomers_turn = max(self._newcomers_turn, one_round_ago)
+        before_latest_turns = self._turns_given - self._count_callers()
+        self._newcomers_turn = max(self._newcomers_turn, before_latest_turns)
         self._served[caller] = self._newcomers_turn, next(self._tie_breakers)
 
     def _send_to_back(self, caller: str) -> None:
@@ -236,9 +237,12 @@ class Turns:
         """The last call in fair order that can be spared, if the queue is over a limit."""
         waiting = [call for call in self._queue if not call.admitted.done()]
         waiting_bytes = sum(call.reservation.nbytes for call in waiting)
+        # Waiting requests hold memory too. They must leave enough for any one of them to run.
+        largest = max((call.working_bytes for call in waiting), default=0)
+        room = min(self._max_waiting_bytes, self._budget - largest)
         if len(self._queue) > self._max_calls:
             spare = [call for call in self._queue if not call.has_begun]
-        elif len(waiting) > 1 and waiting_bytes > self._max_waiting_bytes:
+        elif len(waiting) > 1 and waiting_bytes > room:
             spare = waiting
         else:
             return None

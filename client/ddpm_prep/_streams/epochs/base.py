@@ -22,6 +22,7 @@ class Epochs(ABC):
     def __init__(self, loader: Any, share: Share) -> None:
         self.loader, self.share = loader, share
         self._iterated = loader  # the object that is iterated, and so owns any workers
+        # Checksums of the loader's generators when the stream was made. States call them "first".
         self._first_states = random_states.fingerprints(loader)
 
     @abstractmethod
@@ -50,7 +51,9 @@ class Epochs(ABC):
     def before_epoch(self, epoch: int) -> LoaderPosition:
         """The position before `epoch`, for the loader as it is now."""
         states = random_states.record(self.loader, self._iterated)
-        return replace(self.here(epoch), random_states=states | {"first": self._first_states})
+        return replace(
+            self.empty_position(epoch), random_states=states | {"first": self._first_states}
+        )
 
     def for_this_rank(self, saved: LoaderPosition) -> LoaderPosition:
         """Of another rank's generators, keep only those that began as this rank's did.
@@ -75,7 +78,9 @@ class Epochs(ABC):
     def stop_workers(self, iterator: Iterator[Any] | None) -> None:
         workers.stop(self._iterated, iterator)
 
-    def here(self, epoch: int, stage: EpochStage = EpochStage.BEFORE_EPOCH) -> LoaderPosition:
+    def empty_position(
+        self, epoch: int, stage: EpochStage = EpochStage.BEFORE_EPOCH
+    ) -> LoaderPosition:
         """A position that describes this rank and its loader, with nothing consumed."""
         size = getattr(getattr(self.loader, "batch_sampler", None), "batch_size", None)
         return LoaderPosition(

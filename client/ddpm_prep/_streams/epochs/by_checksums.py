@@ -45,7 +45,7 @@ class EpochsByChecksums(Epochs):
 
     def _expected(self, saved: LoaderPosition) -> list[int | None]:
         """The checksum of each item that may be dropped. None accepts any item."""
-        is_split_alike = saved.is_split_like(self.here(saved.epoch))
+        is_split_alike = saved.is_split_like(self.empty_position(saved.epoch))
         if saved.checksums is not None and saved.rank == self.share.rank and is_split_alike:
             return [*saved.checksums[: saved.items]]
         if saved.resumes_by is ResumesBy.COUNT:
@@ -66,6 +66,7 @@ class EpochsByChecksums(Epochs):
         states = saved.random_states or random_states.record(self.loader, self.loader)
         # After each earlier resume the loader went on with the trainer's global generators. To
         # draw the same again, it needs their states from then. The key is the count of items read.
+        # A state keeps them as "switches".
         switches = states.get("switches", {})
         trainers_states = random_states.global_states()
         dropped: list[int] = []
@@ -89,7 +90,7 @@ class EpochsByChecksums(Epochs):
         if in_use := [name for name in trainers_states if at_start[name] != at_end[name]]:
             switches[str(count)] = {name: trainers_states[name] for name in in_use}
         position = replace(
-            self.here(saved.epoch, EpochStage.IN_EPOCH),
+            self.empty_position(saved.epoch, EpochStage.IN_EPOCH),
             items=len(dropped),
             checksums=dropped,
             random_states={**states, "switches": switches},

@@ -49,7 +49,7 @@ class EpochsByIndices(Epochs):
     def begin(self, position: LoaderPosition) -> Opened:
         start = replace(self.before_epoch(position.epoch), stage=EpochStage.IN_EPOCH)
         under_accelerate.begin_epoch(self.loader)
-        items, (order, _) = self._shuffle(lambda drawn: (drawn, 0))
+        items, (order, _) = self._start_loader(lambda drawn: (drawn, 0))
         return items, replace(start, order=order)
 
     def resume(self, saved: LoaderPosition) -> Opened:
@@ -61,11 +61,13 @@ class EpochsByIndices(Epochs):
         # up where they were and later epochs get the shuffles of an unbroken run.
         with self._replaying(saved):
             under_accelerate.begin_epoch(self.loader)
-            items, (order, done) = self._shuffle(lambda drawn: self._choose(saved, drawn, expected))
+            items, (order, done) = self._start_loader(
+                lambda drawn: self._choose(saved, drawn, expected)
+            )
             _read_and_drop(items, done)
-        here = self.here(saved.epoch, EpochStage.IN_EPOCH)
+        here = self.empty_position(saved.epoch, EpochStage.IN_EPOCH)
         position = replace(here, items=done, order=order, random_states=saved.random_states)
-        if not done and order.is_whole:
+        if not done and order.is_fully_listed:
             # The workers have the seed that this epoch began with, and nothing was read again to
             # move them on. New ones get a new seed, so that their random draws do not repeat.
             self.stop_workers(None)
@@ -75,7 +77,7 @@ class EpochsByIndices(Epochs):
     def reopen(self, position: LoaderPosition) -> Opened:
         order = position.order
         assert order is not None
-        if order.is_whole:
+        if order.is_fully_listed:
             self._stand_in.start = lambda: islice(self._split().deal(order), position.items, None)
             return self._iterate(), position
 
@@ -84,14 +86,16 @@ class EpochsByIndices(Epochs):
             return drawn, position.items if drawn.checksum == order.checksum else 0
 
         with self._replaying(position):
-            items, (new_order, done) = self._shuffle(choose)
+            items, (new_order, done) = self._start_loader(choose)
             _read_and_drop(items, done)
         warn_of_repeats(position, done, "the sampler did not repeat its order")
         return items, replace(position, items=done, order=new_order)
 
     def is_complete(self, position: LoaderPosition) -> bool:
         """A map-style loader's iterator survives an unreadable item, so its end is the real one."""
-        return bool(position.order and position.order.is_whole) or super().is_complete(position)
+        return bool(position.order and position.order.is_fully_listed) or super().is_complete(
+            position
+        )
 
     def finish(self) -> None:
         under_accelerate.count_epoch(self.loader)
@@ -110,7 +114,7 @@ class EpochsByIndices(Epochs):
             return self._choose_by_count(saved, drawn, drawn.checksum == expected)
         is_same_data = order.dataset_length == drawn.dataset_length
         if order.split != drawn.split:
-            can_regroup = order.is_whole and order.is_of_all_ranks and split.is_of_all_ranks
+            can_regroup = order.is_fully_listed and order.is_of_all_ranks and split.is_of_all_ranks
             if is_same_data and can_regroup:
                 unseen = order.batches[saved.items * order.batches_per_step :]
                 return split.regroup(unseen, order), 0
@@ -118,10 +122,10 @@ class EpochsByIndices(Epochs):
             return drawn, 0
 
         if order.is_of_all_ranks:  # Every rank has the same facts, so there is no need to vote.
-            has_its_order = is_same_data and order.is_whole
+            has_its_order = is_same_data and order.is_fully_listed
             is_repeated = is_same_data and drawn.checksum == expected
         else:
-            is_own = is_same_data and order.is_whole and saved.rank == self.share.rank
+            is_own = is_same_data and order.is_fully_listed and saved.rank == self.share.rank
             has_its_order = ranks.all_agree(self.share, is_own)
             is_repeated = ranks.all_agree(self.share, is_same_data and drawn.checksum == expected)
         if has_its_order:
@@ -134,12 +138,12 @@ class EpochsByIndices(Epochs):
 
     def _choose_by_count(self, saved: LoaderPosition, drawn: EpochOrder, repeats: bool) -> _Choice:
         """For a state of format 2, which has no order. `repeats`: two runs gave the same one."""
-        split, here = self._split(), self.here(saved.epoch)
+        split, here = self._split(), self.empty_position(saved.epoch)
         if ranks.all_agree(self.share, repeats and saved.resumes_by is ResumesBy.COUNT):
             if saved.is_split_like(here) and saved.length == here.length:
                 return drawn, saved.items
             is_same_shuffle = saved.world_size == here.world_size == 1
-            can_count_samples = drawn.is_whole and self._base.batch_sampler is not None
+            can_count_samples = drawn.is_fully_listed and self._base.batch_sampler is not None
             if can_count_samples and (is_same_shuffle or isinstance(split, DistributedSplit)):
                 unseen = _without_first_samples(drawn.batches, saved.samples or 0)
                 return split.regroup(unseen, drawn), 0
@@ -157,10 +161,12 @@ class EpochsByIndices(Epochs):
             return saved.order.checksum
         with self._replaying(saved):
             under_accelerate.begin_epoch(self.loader)
-            _, (order, _) = self._shuffle(lambda drawn: (drawn, 0))
+            _, (order, _) = self._start_loader(lambda drawn: (drawn, 0))
         return order.checksum
 
-    def _shuffle(self, choose: Callable[[EpochOrder], _Choice]) -> tuple[Iterator[Any], _Choice]:
+    def _start_loader(
+        self, choose: Callable[[EpochOrder], _Choice]
+    ) -> tuple[Iterator[Any], _Choice]:
         """Start the DataLoader, on the order that `choose` returns for the sampler's own.
 
         The sampler is started and read at the same moments as without a stream, because the
@@ -187,6 +193,8 @@ class EpochsByIndices(Epochs):
             self._stand_in.start = lambda: iter(())
 
     def _iterate(self) -> Iterator[Any]:
+        if not self._base.persistent_workers:
+            self.stop_workers(None)  # those of an epoch that was left early
         self._copy_settings()
         self._iterator = iter(self._iterated)
         return under_accelerate.on_its_device(self.loader, self._iterator)

@@ -25,7 +25,7 @@ class EpochsByOwnState(Epochs):
             # This sampler applies a loaded count to the next epoch that reads from it. The count
             # is from an epoch that is over, and would make this one empty.
             self.loader.sampler.next_yielded = None
-        here = self.here(position.epoch, EpochStage.IN_EPOCH)
+        here = self.empty_position(position.epoch, EpochStage.IN_EPOCH)
         return items, replace(here, loader=self._own_state())
 
     def resume(self, saved: LoaderPosition) -> Opened:
@@ -40,7 +40,7 @@ class EpochsByOwnState(Epochs):
     def reopen(self, position: LoaderPosition) -> Opened:
         self._has_begun = True
         self.loader.load_state_dict(copy.deepcopy(position.loader))
-        here = self.here(position.epoch, EpochStage.IN_EPOCH)
+        here = self.empty_position(position.epoch, EpochStage.IN_EPOCH)
         return iter(self.loader), replace(here, items=position.items, loader=position.loader)
 
     def after_item(self, position: LoaderPosition, item: Any) -> LoaderPosition:
@@ -48,7 +48,9 @@ class EpochsByOwnState(Epochs):
 
     def before_epoch(self, epoch: int) -> LoaderPosition:
         # torchdata starts its workers if it is asked for a state before its first loop.
-        return replace(self.here(epoch), loader=self._own_state() if self._has_begun else None)
+        return replace(
+            self.empty_position(epoch), loader=self._own_state() if self._has_begun else None
+        )
 
     def restore(self, saved: LoaderPosition) -> None:
         if saved.loader is None:

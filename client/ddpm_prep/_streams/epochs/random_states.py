@@ -47,7 +47,7 @@ def restore(loader: Any, saved: Mapping[str, Any]) -> None:
 
 @contextmanager
 def replaying(loader: Any, iterated: Any, saved: Mapping[str, Any]) -> Iterator[None]:
-    """Restore all that was saved, for the block. Then put the global generators back."""
+    """Restore all that was saved inside the `with`. Then put the global generators back."""
     present = {
         name: state for name, state in global_states().items() if name in saved["generators"]
     }

@@ -77,6 +77,8 @@ class EpochReader:
             self.epochs.stop_workers(self._iterator)
         elif self.state is IteratorState.OPEN and self._can_reopen:
             self.state = IteratorState.INTERRUPTED  # in case Ctrl-C leaves this reader in use
+            if not workers.are_kept(self.epochs.loader):
+                workers.stop(None, self._iterator)
         self._iterator = None
 
     def _read(self, step: int) -> None:

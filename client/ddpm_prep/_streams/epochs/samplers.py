@@ -37,7 +37,7 @@ class EpochOrder:
         return chain(self.batches, self.rest or ())
 
     @property
-    def is_whole(self) -> bool:
+    def is_fully_listed(self) -> bool:
         return self.rest is None
 
     def write(self) -> dict[str, Any]:
@@ -62,7 +62,11 @@ class EpochOrder:
             text = json.dumps(_as_json(self.batches), separators=(",", ":"))
         except TypeError:
             return None
-        return base64.b64encode(zlib.compress(text.encode(), 1)).decode() if self.is_whole else None
+        return (
+            base64.b64encode(zlib.compress(text.encode(), 1)).decode()
+            if self.is_fully_listed
+            else None
+        )
 
 
 _PLAIN_FIELDS = "checksum", "dataset_length", "split", "batches_per_step", "is_of_all_ranks"
