@@ -19,6 +19,7 @@ def test_ctrl_c_always_arrives_and_costs_no_batch(host, loop, source, count):
     assert (result.returncode, result.stderr) == (0, "")
 
 
+@pytest.mark.extended
 def test_a_trainer_that_is_suspended_for_longer_than_its_timeout_goes_on(host):
     code = """
 import sys, numpy as np, ddpm_prep

@@ -33,6 +33,7 @@ print(json.dumps(threads), file=sys.stderr)
 """
 
 
+@pytest.mark.extended
 def test_a_cached_kernel_is_rebuilt_when_a_constant_changes(tmp_path):
     (tmp_path / "kernel.py").write_text(KERNEL)
 

@@ -181,6 +181,7 @@ def example(tmp_path_factory):
     return ["examples/finetune.py", "--model", folder, "--sampling-steps", "2", "--device", "cpu"]
 
 
+@pytest.mark.extended
 def test_a_resumed_example_ends_on_the_weights_of_an_unbroken_one(
     example, host, tmp_path, monkeypatch
 ):
@@ -233,6 +234,7 @@ def test_a_server_with_another_model_is_refused(example, host, tmp_path):
         finetune.adapt(finetune.parse_arguments(list(map(str, words))))
 
 
+@pytest.mark.extended
 def test_the_example_runs_under_torchrun_on_a_folder_of_photos(example, host, tmp_path):
     (tmp_path / "photos").mkdir()
     for photo in models.photo_files():

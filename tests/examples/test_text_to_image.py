@@ -137,6 +137,7 @@ def test_the_decoded_comparisons_have_gradients(arguments, cpu_studio):
 
 
 @pytest.mark.parametrize("family", pipelines.FAMILIES)
+@pytest.mark.extended
 def test_lora_saves_the_adapter_alone_and_it_changes_the_picture(
     arguments, tmp_path, capsys, family
 ):
@@ -163,6 +164,7 @@ def test_an_untrained_dit_agrees_with_its_source(arguments, cpu_studio):
     ],
 )
 @pytest.mark.usefixtures("another_precision")
+@pytest.mark.extended
 def test_mixed_precision_narrows_only_what_is_frozen(
     arguments, monkeypatch, capsys, family, more, frozen
 ):
@@ -199,6 +201,7 @@ def test_a_checkpoint_of_another_model_is_named(arguments):
 @pytest.mark.parametrize(
     ("family", "part", "more"), [("dit", "transformer", []), ("sd3", "lora", ["--lora", 2])]
 )
+@pytest.mark.extended
 def test_a_resumed_run_ends_on_the_weights_of_an_unbroken_one(
     arguments, tmp_path, monkeypatch, family, part, more
 ):
@@ -239,6 +242,7 @@ def test_a_mistake_ends_it_with_the_cause(arguments, family, more, message):
 
 
 @pytest.mark.parametrize(("family", "part"), [("sdxl", "unet"), ("flux", "transformer")])
+@pytest.mark.extended
 def test_a_run_from_a_recording_ends_on_the_weights_of_a_live_one(
     arguments, cpu_studio, tmp_path, family, part
 ):
@@ -264,6 +268,7 @@ def test_a_checkpoint_of_the_first_release_resumes(arguments, tmp_path):
     assert distance(*(weights_in(tmp_path / out / "unet") for out in ("out", "unbroken"))) == 0
 
 
+@pytest.mark.extended
 def test_by_default_it_records_in_blocks_and_ends_its_server_before_it_loads_the_model(
     arguments, tmp_path, monkeypatch
 ):

@@ -41,6 +41,7 @@ def types_of(hosted):
         (",tf32=false", "float32", "float32 float32 float32"),
     ],
 )
+@pytest.mark.extended
 def test_an_option_replaces_the_default_precision(saved, as_on_gpu, options, name, types):
     hosted = Hosted(f"{saved('sd')}{options}")
     assert (hosted.info.precision, types_of(hosted)) == (name, types)
@@ -150,6 +151,7 @@ def tf32_settings():
     ("options", "expected"),  # for convolutions, for matrix products, and on the CPU
     [("", "tf32 ieee ieee"), (",tf32=true", "tf32 tf32 ieee"), (",tf32=false", "ieee ieee ieee")],
 )
+@pytest.mark.extended
 def test_tf32_reaches_every_part_whatever_was_set_before(saved, as_on_gpu, options, expected):
     hosted, seen = Hosted(f"{saved('sd')}{options}"), []
     parts = hosted.model.parts
@@ -189,6 +191,7 @@ def test_look_ahead_follows_the_options(monkeypatch, on_gpu, options, at_32, at_
     assert [info.samples_ahead((1, 3, side, side)) for side in (32, 256)] == [at_32, at_256]
 
 
+@pytest.mark.extended
 def test_compiling_covers_the_vae_at_the_sizes_of_later_passes(saved, monkeypatch, tmp_path):
     seen, real_compile = [], torch.compile
 

@@ -69,6 +69,7 @@ def test_the_device_gives_the_bits_of_the_cpu_kernels(hosted, name, dtype):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.extended
 def test_pretrained_model_agrees_and_stays_frozen(device, tmp_path):
     location = CIFAR if device == "cpu" else models.save(tmp_path, models.cifar_shaped(), flat=True)
     unet, photos = diffusers.UNet2DModel.from_pretrained(location), models.photographs()

@@ -256,6 +256,7 @@ def test_a_factorys_wrong_value_is_named(monkeypatch, made, fault):
         Hosted(f"{__name__}:factory")
 
 
+@pytest.mark.extended
 def test_start_up_logs_the_device_and_then_each_part(cpu_studio):
     entries = [json.loads(line) for line in cpu_studio.lines if line.startswith("{")]
     assert [entry.get("part", entry["event"]) for entry in entries[:6]] == [

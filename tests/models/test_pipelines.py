@@ -221,6 +221,7 @@ def test_a_stream_refuses_them_at_once(client):
         client.batches(client.upload(pixels(1, 3, 18, 16)), batch_size=1, seed=0, source="flux")
 
 
+@pytest.mark.extended
 def test_a_long_stream_encodes_each_picture_and_prompt_once(cpu_studio, client):
     def counts():
         ran = [
@@ -297,6 +298,7 @@ def real_vae():
     return diffusers.AutoencoderKL.from_pretrained(models.VAE).requires_grad_(False)
 
 
+@pytest.mark.extended
 def test_a_real_vae_gives_its_posterior_for_the_flipped_photo_and_the_photo_back(client, real_vae):
     photo = models.photographs(64)[:1]
     photos = client.upload(photo, prompts="")

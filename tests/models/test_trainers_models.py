@@ -54,6 +54,7 @@ WRAP = {
 
 @pytest.mark.parametrize("wrapper", WRAP)
 @pytest.mark.parametrize("family", ["sdxl", "sd3", "flux"])
+@pytest.mark.extended
 def test_any_wrapper_gives_the_bare_models_prediction(batch_of, family, wrapper):
     batch, bare = batch_of(family), pipelines.denoiser_of(pipelines.build(family))
     expected = batch.predict(bare)

@@ -88,6 +88,7 @@ def recorder(server, kind, folder, steps):
 
 @pytest.mark.parametrize("kills", [3, pytest.param(30, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", ["batches", "prepare_each"])
+@pytest.mark.extended
 def test_sigkill_loses_nothing_that_was_written(server, client, drawn, folder, kind, kills):
     def stream():
         if kind == "batches":

@@ -73,6 +73,7 @@ def test_a_known_set_evicts_nothing_and_a_new_one_the_least_recently_used(full, 
     assert held(full) == [False, True, True]
 
 
+@pytest.mark.extended
 def test_calls_that_wait_for_a_model_keep_no_evicted_set_in_memory():
     limits = Limits(
         max_calls=32,

@@ -85,6 +85,7 @@ def test_a_frozen_server_is_a_timeout_and_not_a_hang():
 @pytest.mark.parametrize(
     "shared_memory", [pytest.param(True, marks=pytest.mark.shares_memory), False]
 )
+@pytest.mark.extended
 def test_a_new_replica_gets_work_and_a_rolling_restart_changes_no_batch(client, shared_memory):
     def stream(connected):
         photos = connected.upload(pixels(10, 3, 64, 64))

@@ -199,6 +199,7 @@ def test_a_full_model_queue_leaves_room_for_other_calls(tight):
 
 
 @pytest.mark.parametrize("token", ["", "unknown-to-the-callers"], ids=["open", "guarded"])
+@pytest.mark.extended
 def test_200_large_calls_at_once_stay_within_the_memory_bound(token):
     limits = Limits(max_calls=32, max_message_bytes=16 * MIB, max_bytes_in_flight=64 * MIB)
     images = tensor(normal(8, 3, 256, 256))
@@ -261,6 +262,7 @@ prep_pb2_grpc.PrepServiceStub(grpc.insecure_channel(sys.argv[1])).UploadPieces(p
 
 
 @pytest.mark.parametrize("shared_memory", [True, False])
+@pytest.mark.extended
 def test_a_client_goes_on_when_its_server_comes_back_with_lower_limits(shared_memory):
     address, many, large = (
         f"127.0.0.1:{free_port()}",

@@ -52,6 +52,7 @@ def behind_haproxy(addresses, folder):
 
 
 @pytest.mark.parametrize("route", [directly, behind_haproxy])
+@pytest.mark.extended
 def test_replicas_come_and_go_during_a_stream(host, tmp_path, route):
     with host.client() as client:
         undisturbed = list(open_stream(client, "tiny"))
@@ -99,6 +100,7 @@ def test_a_replica_with_other_weights_precision_or_schedule_is_noticed(host):
             assert all(f" at {replica.address}" in str(caught.value) for replica in (host, odd))
 
 
+@pytest.mark.extended
 def test_a_server_that_comes_back_with_another_model_uses_up_no_item():
     items = [pixels(1, 3, 4, 4, seed=seed) for seed in range(3)]
     address = f"127.0.0.1:{free_port()}"
@@ -126,6 +128,7 @@ def test_a_device_without_memory_uses_up_no_item(host):
 FAILING = "--model=tiny=tests.support.factories:failing", "--device=cpu"
 
 
+@pytest.mark.extended
 def test_a_lost_device_hands_its_calls_to_another_replica(host):
     address = f"127.0.0.1:{free_port()}"
     with Client(f"ipv4:{host.address},{address}") as client:

@@ -144,6 +144,7 @@ print(*(set(x_t.ravel().tolist()) for x_t in kept))
     assert found == ["{2.0}", "{3.0}", "{4.0}"] or (found == ["{2.0}"] and os.geteuid() != 0)
 
 
+@pytest.mark.extended
 def test_refused_calls_and_closed_streams_leave_no_regions_without_a_collection():
     code = """
 import contextlib, gc, sys, time, numpy as np, ddpm_prep
@@ -171,6 +172,7 @@ print(mapped())
             assert trainer.communicate(b"\n", 60)[0] == b"0\n"
 
 
+@pytest.mark.extended
 def test_a_killed_client_leaves_nothing_and_the_budget_falls_back_to_the_wire():
     code = """
 import sys, numpy as np, ddpm_prep
@@ -191,6 +193,7 @@ while True:
     assert all(np.array_equal(batch.x_t, X_T) for batch in kept)
 
 
+@pytest.mark.extended
 def test_a_killed_server_leaves_nothing_in_its_client():
     code = """
 import sys, time, numpy as np, psutil, ddpm_prep

@@ -1,6 +1,7 @@
 """A forward pass that never returns."""
 
 import numpy as np
+import pytest
 
 from ddpm_prep import Client
 from ddpm_prep.v1 import prep_pb2
@@ -12,6 +13,7 @@ HANGING = "--model=sleeper=tests.support.factories:hanging", "--device=cpu"
 IMAGES = pixels(2, 3, 4, 4)
 
 
+@pytest.mark.extended
 def test_a_hung_pass_ends_its_server_and_the_stream_moves_to_another(host):
     def run(client):
         photos = client.upload(IMAGES)
@@ -33,6 +35,7 @@ def test_a_hung_pass_ends_its_server_and_the_stream_moves_to_another(host):
         assert np.array_equal(batch.source_x0_hat, batch.reconstruct(batch.x_t / 2))
 
 
+@pytest.mark.extended
 def test_sigterm_ends_a_server_whose_pass_hangs():
     request = prep_pb2.PrepareRequest(images=tensor(IMAGES), seed=0, model={"name": "sleeper"})
     with Server(*HANGING, "--grace-seconds=0.5") as hung:

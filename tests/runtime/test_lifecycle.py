@@ -35,6 +35,7 @@ def status(address, service=""):
     return health_pb2.HealthCheckResponse.ServingStatus.Name(reply.status)
 
 
+@pytest.mark.extended
 def test_health_follows_start_up_and_sigterm_lets_calls_finish(host):
     health = f"127.0.0.1:{free_port()}"
     with Server(*SLOW, "--health-port", health.split(":")[1], wait=False) as server:
@@ -65,6 +66,7 @@ def test_health_knows_its_names_and_declines_watchers(server):
         assert watch.code() == grpc.StatusCode.UNIMPLEMENTED
 
 
+@pytest.mark.extended
 def test_a_trainer_waits_for_a_server_that_is_loading(tmp_path):
     path, gate = tmp_path / "s", tmp_path / "gate"
     model = "--model=m=tests.support.factories:gated", "--device=cpu"
@@ -105,6 +107,7 @@ def test_a_taken_port_is_named(server, option):
     assert f"port {port}" in result.stderr
 
 
+@pytest.mark.extended
 def test_a_wrong_address_fails_soon_even_with_a_long_timeout():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

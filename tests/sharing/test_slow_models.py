@@ -43,6 +43,7 @@ def test_a_timeout_says_where_the_time_went_and_throws_no_work_away(host):
 
 
 @pytest.mark.parametrize(("loop", "steps"), [("batches", 4), ("blocks", 8)])
+@pytest.mark.extended
 def test_more_trainers_than_the_queue_holds_advance_together(host, loop, steps):
     """Their passes take a third of the timeout, which leaves a busy machine time for the rest."""
     trainers = crowd.Crowd(40, loop, timeout=6, steps=steps, load=0.3)

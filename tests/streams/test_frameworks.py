@@ -255,6 +255,7 @@ def test_accelerate_accumulates_and_resumes_as_without_us(
     assert train(accelerator, stream) == (expected[saved_at + 1 :], later)
 
 
+@pytest.mark.extended
 def test_two_accelerate_ranks_under_torchrun_resume_from_one_checkpoint(server, tmp_path):
     code = """
 import json, sys

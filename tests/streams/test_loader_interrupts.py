@@ -218,6 +218,7 @@ def test_a_stream_made_before_the_ranks_exist_is_an_error(client, each, monkeypa
 
 
 @pytest.mark.parametrize("consumer", ["trainer", "list", "record"])
+@pytest.mark.extended
 def test_a_trainer_that_mostly_waits_for_the_server_is_warned_once(host, tmp_path, consumer):
     with host.client() as client, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -164,6 +164,7 @@ def test_ctrl_c_inside_the_loader_costs_no_item(numbered):
     assert sorted(ids(batches)) == list(range(6))
 
 
+@pytest.mark.extended
 def test_a_server_killed_mid_epoch_changes_nothing(numbered):
     loader, address = DataLoader(Numbered(23), 2), f"127.0.0.1:{free_port()}"
     with Server(listen=address) as first, first.client(timeout=2) as client:

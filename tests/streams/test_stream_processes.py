@@ -70,6 +70,7 @@ def test_a_server_that_dies_and_restarts(unbroken):
     assert [batch.x_t.tobytes() for batch in found] == unbroken
 
 
+@pytest.mark.extended
 def test_a_dead_server_is_an_error_in_time_and_the_stream_can_go_on(unbroken):
     address = f"127.0.0.1:{free_port()}"
     with Server(listen=address) as first, first.client(timeout=2) as client:
@@ -85,6 +86,7 @@ def test_a_dead_server_is_an_error_in_time_and_the_stream_can_go_on(unbroken):
     assert [batch.x_t.tobytes() for batch in found] == unbroken
 
 
+@pytest.mark.extended
 def test_an_outage_within_a_pause_goes_unnoticed(unbroken):
     address = f"127.0.0.1:{free_port()}"
     with Server(listen=address) as first, first.client(timeout=2) as client:
@@ -99,6 +101,7 @@ def test_an_outage_within_a_pause_goes_unnoticed(unbroken):
     assert [batch.x_t.tobytes() for batch in found] == unbroken
 
 
+@pytest.mark.extended
 def test_a_forked_child_gets_an_error_and_the_parent_goes_on(server, unbroken):
     code = """
 import torch
@@ -198,6 +201,7 @@ except KeyboardInterrupt:
     assert trainer.returncode == 0
 
 
+@pytest.mark.extended
 def test_two_gloo_ranks_see_the_samples_of_one(server, unbroken, tmp_path):
     code = """
 import torch.distributed as dist

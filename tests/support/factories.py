@@ -82,23 +82,22 @@ class Awkward(nn.Module):
         return torch.where((timesteps == 13).view(-1, 1, 1, 1), torch.nan, x.mul_(2))
 
 
-class Failing(Tiny):
-    """Fails as a GPU does: once at timestep 1, and for good at 2 (a bad index) or 3 (hardware).
+def _fail_as_a_gpu_does(_, arguments):
+    """Once at timestep 1, and for good at 2 (a bad index) or 3 (hardware).
 
     The call that meets a lasting fault does not name it. Every later wait for the device does.
     """
+    timestep = arguments[1][0]
+    if not 1 <= timestep <= 3:
+        return
+    fault = "device-side assert triggered" if timestep == 2 else "uncorrectable ECC error"
 
-    def forward(self, x, timesteps):
-        if not 1 <= timesteps[0] <= 3:
-            return super().forward(x, timesteps)
-        fault = "device-side assert triggered" if timesteps[0] == 2 else "uncorrectable ECC error"
+    def fail(_):
+        raise RuntimeError(f"CUDA error: {fault}")
 
-        def fail(_):
-            raise RuntimeError(f"CUDA error: {fault}")
-
-        if timesteps[0] > 1:
-            torch.cpu.Event.synchronize = fail
-        raise RuntimeError("cuDNN error: CUDNN_STATUS_EXECUTION_FAILED")
+    if timestep > 1:
+        torch.cpu.Event.synchronize = fail
+    raise RuntimeError("cuDNN error: CUDNN_STATUS_EXECUTION_FAILED")
 
 
 def tiny():
@@ -153,7 +152,10 @@ def awkward():
 
 
 def failing():
-    return Failing(), Schedule.linear()
+    """The same model as `tiny`, on a faulty device."""
+    model = Tiny()
+    model.register_forward_pre_hook(_fail_as_a_gpu_does)
+    return model, Schedule.linear()
 
 
 class Sleeper(nn.Module):

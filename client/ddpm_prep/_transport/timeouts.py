@@ -16,7 +16,7 @@ _ASKING_S = 1.0  # how long the server gets to describe its load
 def explain(sender: Sender, waited: float) -> Unavailable:
     connection, failure, sent_at = sender.connection, sender.last_failure, sender.sent_at
     causes = [str(failure)] if failure else []
-    if sent_at is not None:
+    if sent_at is not None and not isinstance(failure, StillLoading):
         unanswered = time.monotonic() - sent_at
         causes.append(f"Deadline exceeded with the call unanswered for {unanswered:.1f} s")
     if isinstance(failure, StillLoading):
