@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from ddpm_prep import Busy, InvalidInput
+from ddpm_prep._transport.recycling import Recycler
 from ddpm_prep.v1 import prep_pb2
 from tests.support.harness import Server, normal, pixels, tensor
 from tests.support.loaders import stored, train
@@ -177,6 +178,19 @@ def test_a_step_that_lacks_memory_holds_up_no_earlier_step_of_its_block(ahead):
     assert next(loop).step == 0
     with pytest.raises(Busy, match="out of memory"):
         next(loop)
+
+
+def test_a_download_that_fails_in_the_client_is_tried_again(ahead, seed, monkeypatch):
+    def no_memory(*_):
+        raise MemoryError
+
+    stream = drawn(ahead, batch_size=1, seed=seed, steps=2)
+    with monkeypatch.context() as patch:
+        patch.setattr(Recycler, "empty", no_memory)
+        patch.setattr(Recycler, "take", no_memory)
+        with pytest.raises(MemoryError):
+            next(stream)
+    assert bits(stream) == bits(drawn(ahead, batch_size=1, seed=seed, steps=2))
 
 
 def test_an_overflow_is_refused_on_either_route(ahead, seed):

@@ -52,7 +52,8 @@ class Download:
     """Run all of `piece_fetchers`, in any threads and any order. Then `fetched` is complete.
 
     Nothing here touches the trainer's device. `caller_id` is the name under which the calls take
-    turns at a model. A stream `may_derive` some tensors, since it does that work in the background.
+    turns at a model. With `may_derive`, some tensors may be computed here and not downloaded. Only
+    streams set it, since they have time for that in the background.
     """
 
     def __init__(
@@ -114,7 +115,7 @@ class Download:
         tensors = price.of_tensors(asked_for, forms, seeded=True, hosted=True, as_values=False)
         server_bytes = request_bytes + tensors.working_bytes // count
         server_bytes += price.of_conditions(model, condition_bytes, prompts=1)
-        most = pieces.most_for_model(message_bytes, server_bytes, self._connection.limits)
+        most = pieces.max_samples_with_model(message_bytes, server_bytes, self._connection.limits)
         return min(most, model.samples_per_pass(request.layout.shape), channel.MAX_POSITIONS)
 
     def _fetch_piece(self, piece: Piece, sequence: int, sender: Sender) -> None:

@@ -79,7 +79,7 @@ class Embeddings:
     def _prompts_per_call(self, sender: Sender) -> int:
         model, limits = self._model, sender.connection.limits
         server_bytes = price.of_conditions(model, 0, prompts=1)
-        most = pieces.most_for_model(model.embedding_bytes, server_bytes, limits)
+        most = pieces.max_samples_with_model(model.embedding_bytes, server_bytes, limits)
         return min(most, model.micro_batch)
 
     def _call(self, sender: Sender, caller_id: str, prompts: list[str]) -> dict[str, Tensors]:

@@ -70,7 +70,7 @@ def cut_for_model(whole: MessageShapes, count: int, padding: Padding, size: int)
     return pieces
 
 
-def most_for_model(message_bytes: int, server_bytes: int, limits: Limits) -> int:
+def max_samples_with_model(message_bytes: int, server_bytes: int, limits: Limits) -> int:
     """The most samples in a piece, from what one takes in a message and in the server's memory."""
     by_message = _samples_that_fit(
         message_bytes, limits.max_message_bytes // 2, limits.max_piece_samples
@@ -78,12 +78,12 @@ def most_for_model(message_bytes: int, server_bytes: int, limits: Limits) -> int
     return _samples_that_fit(server_bytes, limits.max_bytes_in_flight // 2, by_message)
 
 
-def samples_for_any_server(sample_bytes: int) -> int:
+def max_samples_on_any_server(sample_bytes: int) -> int:
     """Samples in a piece that every server has room for."""
     return _samples_that_fit(sample_bytes, _PIECE_BYTES, LEAST_LIMITS.max_piece_samples)
 
 
-def samples_for_this_server(sample_bytes: int, limits: Limits) -> int:
+def max_samples_within_limits(sample_bytes: int, limits: Limits) -> int:
     """The most samples that a server's limits leave room for, with its working arrays."""
     room = min(limits.max_message_bytes // 2, limits.max_bytes_in_flight // 32)
     return _samples_that_fit(sample_bytes, room, limits.max_piece_samples)

@@ -59,7 +59,7 @@ class Uploader:
     def _messages(self, draw: prep_pb2.DrawRequest | None) -> bytes | StreamedBody:
         image_set = self.image_set
         image_bytes = image_set.nbytes // len(image_set) + image_set.prompt_bytes
-        size = pieces.samples_for_any_server(image_bytes)
+        size = pieces.max_samples_on_any_server(image_bytes)
 
         def make() -> Iterator[bytes]:
             request = prep_pb2.UploadPiecesRequest(

@@ -51,8 +51,8 @@ def audit(
     # Pieces are as large as they may be, since one sample's doubt is settled by the others.
     sample_bytes = sum(array[0].nbytes for array in step.tensors.values())
     count = step.shape[0]
-    is_small = count <= pieces.samples_for_this_server(sample_bytes, LEAST_LIMITS)
-    size = count if is_small else pieces.samples_for_this_server(sample_bytes, info().limits)
+    is_small = count <= pieces.max_samples_within_limits(sample_bytes, LEAST_LIMITS)
+    size = count if is_small else pieces.max_samples_within_limits(sample_bytes, info().limits)
     for rows in layout.cut(count, size):
         reply = background.run(connection, methodcaller("call", "Audit", _request(step, rows)))
         response, _ = framing.decode(audit_pb2.AuditResponse, reply)

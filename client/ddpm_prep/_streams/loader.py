@@ -44,11 +44,11 @@ class _LastCall(Enum):
 
     # There was none yet, or the server failed. `next` and a new loop both try the same item.
     GAVE_NOTHING = auto()
-    # A new loop now means that the trainer left the last one, so it starts a new epoch.
+    # If `iter` comes next, the trainer has broken out of its loop, so a new epoch starts.
     GAVE_BATCH = auto()
     # A new loop starts a new epoch here too. `next` goes past the failed item, but a state that is
     # saved now would try it again.
-    GAVE_ITEMS_ERROR = auto()
+    RAISED_ITEM_ERROR = auto()
     # Every thread in the loop now gets StopIteration, until a new loop begins.
     ENDED_EPOCH = auto()
 
@@ -119,7 +119,7 @@ class LoaderStream(Cursor):
             self._epochs.stop_workers(None)
 
     def _leave_last_loop(self) -> None:
-        was_left_early = self._last_call in (_LastCall.GAVE_BATCH, _LastCall.GAVE_ITEMS_ERROR)
+        was_left_early = self._last_call in (_LastCall.GAVE_BATCH, _LastCall.RAISED_ITEM_ERROR)
         if self._last_call is _LastCall.ENDED_EPOCH:
             self._last_call = _LastCall.GAVE_NOTHING
         elif self._can_restart and (was_left_early or self._has_reported_dead_loader):
@@ -131,7 +131,7 @@ class LoaderStream(Cursor):
         self._check_open()
         if self._last_call is _LastCall.ENDED_EPOCH:
             return None
-        if self._last_call is _LastCall.GAVE_ITEMS_ERROR:
+        if self._last_call is _LastCall.RAISED_ITEM_ERROR:
             self._move(self._step + 1, self._position_after_item(), _LastCall.GAVE_NOTHING)
         self._last_call = _LastCall.GAVE_NOTHING
 
@@ -179,7 +179,8 @@ class LoaderStream(Cursor):
         try:
             batch = self._ahead.take(self._step, self._request_of)
         except InvalidInput as error:
-            if self._step not in pending:  # The loader could not resume.
+            # The loader could not resume, or the server failed it. Neither is this item's fault.
+            if self._step not in pending or isinstance(error, SERVER_ERRORS):
                 raise
             self._ahead.drop_download(self._step)
             batch, pending[self._step].error = None, error
@@ -187,7 +188,7 @@ class LoaderStream(Cursor):
             self._reader.note_interrupt()
             raise
         if self._step in pending and (failure := pending[self._step].error):
-            self._last_call = _LastCall.GAVE_ITEMS_ERROR
+            self._last_call = _LastCall.RAISED_ITEM_ERROR
             raise failure
         return batch
 

@@ -28,7 +28,6 @@ from ddpm_prep._transport.background import CALLS_IN_FLIGHT, Task, TaskQueue
 from ddpm_prep._transport.connection import Connection
 from ddpm_prep.errors import (
     Busy,
-    Error,
     ModelMismatch,
     OutOfMemory,
     TooLarge,
@@ -58,7 +57,7 @@ class _Block:
 @dataclass(eq=False)
 class _ComingStep:
     request: BatchRequest
-    round: Round  # up to and including this step
+    round_so_far: Round  # Its last member is this step.
     ends_round: bool
     padding: Padding | None = None  # its place in its block, once its round has ended
     goes_alone: bool = False  # Its block has failed, and the fault may be another step's.
@@ -101,7 +100,7 @@ class Prefetcher:
             assert block
             try:
                 self._wait(block)
-            except Error as error:
+            except Exception as error:
                 if not self._reset_and_should_retry(block, error):
                     raise _out_of_memory_as_busy(error) from None
             else:
@@ -110,9 +109,9 @@ class Prefetcher:
     def round_before(self, step: int) -> Round:
         """The steps before `step` in its round. A saved state holds them, for `resume_round`."""
         if step in self._steps:
-            return self._steps[step].round[:-1]
+            return self._steps[step].round_so_far[:-1]
         if previous := self._steps.get(step - 1):
-            return () if previous.ends_round else previous.round
+            return () if previous.ends_round else previous.round_so_far
         return self._resumed.get(step, ())
 
     def resume_round(self, step: int, earlier: Round) -> None:
@@ -179,14 +178,14 @@ class Prefetcher:
 
     def _start_round(self, numbers: list[int]) -> None:
         """Start the download of each of these steps that has none."""
-        whole_round = self._steps[numbers[-1]].round
+        whole_round = self._steps[numbers[-1]].round_so_far
         by_block: dict[object, list[int]] = {}
         for number in numbers:
             step = self._steps[number]
             if step.padding is None:
                 step.padding = self._place_in_block(step, whole_round)
             if step.block is None:
-                key = step.round[-1].key
+                key = step.round_so_far[-1].key
                 by_block.setdefault(number if step.goes_alone or not key else key, []).append(
                     number
                 )
@@ -199,14 +198,14 @@ class Prefetcher:
 
     def _place_in_block(self, step: _ComingStep, whole_round: Round) -> Padding:
         """The samples before and after the step's own, in a block that has all of its steps."""
-        key, samples = step.round[-1]
+        key, samples = step.round_so_far[-1]
         if not key:
             return Padding()
         total = rounds.samples_in_block(whole_round, key)
         if self._equal_steps:  # The last round is padded, so that `steps` changes no bits.
             capacity = blocks.capacity_of(step.request)
             total = samples * rounds.steps_per_round(samples, capacity, self._prefetch)
-        before = rounds.samples_in_block(step.round[:-1], key)
+        before = rounds.samples_in_block(step.round_so_far[:-1], key)
         return Padding(before, total - before - samples)
 
     def _make_block(self, numbers: list[int]) -> None:
@@ -233,7 +232,7 @@ class Prefetcher:
         finally:
             self.seconds_waiting += time.perf_counter() - began
 
-    def _reset_and_should_retry(self, block: _Block, error: Error) -> bool:
+    def _reset_and_should_retry(self, block: _Block, error: Exception) -> bool:
         """Drop the downloads that have failed. Returns whether trying again at once can help."""
         if self._is_closed or not block.has_failed:  # After a timeout, the calls go on.
             return False
@@ -249,6 +248,6 @@ class Prefetcher:
         return was_too_large and server_info.limits_have_changed(self._connection, block.limits)
 
 
-def _out_of_memory_as_busy(error: Error) -> Error:
+def _out_of_memory_as_busy(error: Exception) -> Exception:
     """A full GPU may have room again soon, so that is not the fault of the step's input."""
     return Busy(f"{error}; `next` tries again") if isinstance(error, OutOfMemory) else error

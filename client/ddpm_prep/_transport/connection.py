@@ -87,7 +87,7 @@ class Connection:
         # Called after each failed attempt. It may raise, if it knows that retrying cannot help.
         self.on_failure: Callable[[], None] = lambda: None
         self.may_share_memory = bool(shared_memory)
-        self.shares_memory_from = math.inf  # the time from which shared memory may be used
+        self.no_shared_memory_until = math.inf  # `server_info.ask` lowers it
         self.recycler = Recycler()
         if credentials:
             self._channel = grpc.secure_channel(address, credentials, list(options.items()))
@@ -99,7 +99,7 @@ class Connection:
 
     @property
     def shares_memory(self) -> bool:
-        return time.monotonic() >= self.shares_memory_from
+        return time.monotonic() >= self.no_shared_memory_until
 
     def take_open_call(self) -> OpenCall:
         self._check_open()

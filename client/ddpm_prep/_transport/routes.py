@@ -130,7 +130,7 @@ def _through_shared_memory(
     except grpc.RpcError as failure:
         # A refusal is final, so the region can be used again. After any other failure the server
         # might still write to it.
-        if failure.code() == grpc.StatusCode.INVALID_ARGUMENT:
+        if failure.code() in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED):
             connection.recycler.lend(region)
         raise
     memory = connection.recycler.lend(region)
@@ -152,7 +152,7 @@ def _find_region(connection: Connection, call: OpenCall, size: int) -> Buffer | 
     if (offered := call.ask_for_region(size)).size < size:
         return None
     if not (region := regions.attach(offered, call.server_id)):
-        connection.shares_memory_from = time.monotonic() + _RETRY_SHARING_S
+        connection.no_shared_memory_until = time.monotonic() + _RETRY_SHARING_S
     return region
 
 

@@ -25,5 +25,5 @@ def _ask(sender: Sender) -> Info:
     message, _ = framing.decode(prep_pb2.GetInfoResponse, sender.call("GetInfo", b""))
     info = read_info(message, connection.may_share_memory and bool(regions.attach(message.probe)))
     connection.limits = info.limits
-    connection.shares_memory_from = 0 if info.shared_memory else math.inf
+    connection.no_shared_memory_until = 0 if info.shared_memory else math.inf
     return info

@@ -108,8 +108,8 @@ class Gate:
     def kept_open(self, method: str, serve: Serve) -> "grpc.RpcMethodHandler[bytes, bytes]":
         """A handler that answers each message in turn.
 
-        Messages are read before they are admitted, which is safe because flow control lets any
-        unread call buffer as much.
+        Messages are read before they are admitted. That costs no extra memory, because gRPC may
+        buffer as many bytes for an unread call anyway.
         """
 
         def handle(messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:

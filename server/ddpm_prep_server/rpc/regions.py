@@ -89,7 +89,9 @@ def read_spans(spans: Iterable[prep_pb2.Span], memory: memoryview) -> Payloads:
     found: Payloads = {}
     for span in spans:
         name, start, stop = span.tensor, span.offset, span.offset + span.length
-        if name in found or len(found) == _MAX_SPANS:
+        if len(found) == _MAX_SPANS:
+            raise InvalidInput(f"spans has more than {_MAX_SPANS} entries; name each tensor once")
+        if name in found:
             raise InvalidInput(
                 f"spans has {rules.brief(name)} once too often; name each tensor once"
             )

@@ -4,8 +4,8 @@ A call reserves memory twice: for its request before that is read, and for its w
 its reply before those are allocated. Two smaller limits keep one kind of call from locking the
 others out:
 
-- Requests that are still arriving may fill half of the budget, so that calls that were read
-  already can finish.
+- A request is read only if all reservations, its own included, fit in half of the budget. The other
+  half lets the calls that were read already finish.
 - Calls that work with a model may fill a quarter, so that calls without a model find room.
 """
 

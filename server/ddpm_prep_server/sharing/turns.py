@@ -134,7 +134,10 @@ class Turns:
                 self._changed.notify_all()
 
     def leave(self, call: QueuedCall, reason: Error | None = None) -> None:
-        """Take the call out of the queue, and fail all that it waits for. A running pass ends."""
+        """Take the call out of the queue, and fail all that it waits for.
+
+        A pass that is already running is left to finish.
+        """
         reason = reason or Cancelled("the call ended before its turn came")
         with self._changed:
             if call in self._queue:
@@ -203,7 +206,7 @@ class Turns:
         return len({call.caller for call in self._queue}.union(self._away))
 
     def _place_new_caller(self, caller: str) -> None:
-        """A new caller joins as if it had been served just before everyone's latest turn.
+        """A new caller goes after those that still wait for a turn, and before those that had one.
 
         Placed last, the late starters of a crowd would wait while the early ones got second turns.
         Placed first, a steady flow of new callers would starve the others.

@@ -13,7 +13,7 @@ from ddpm_prep._streams.epochs.position import EpochStage, LoaderPosition, Resum
 from ddpm_prep._streams.epochs.samplers import length_of
 from ddpm_prep._streams.ranks import Share
 
-Opened = tuple[Iterator[Any], LoaderPosition]  # the epoch's coming items, and the position before
+Opened = tuple[Iterator[Any], LoaderPosition]  # the remaining items, and the position before them
 
 
 class Epochs(ABC):

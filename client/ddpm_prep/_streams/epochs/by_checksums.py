@@ -64,9 +64,8 @@ class EpochsByChecksums(Epochs):
             return ranks.all_agree(self.share, vote) if votes else vote
 
         states = saved.random_states or random_states.record(self.loader, self.loader)
-        # After each earlier resume the loader went on with the trainer's global generators. To
-        # draw the same again, it needs their states from then. The key is the count of items read.
-        # A state keeps them as "switches".
+        # Each earlier resume in this epoch changed the global random states partway. `switches[n]`
+        # holds those that took effect after n items, so that this replay changes at the same point.
         switches = states.get("switches", {})
         trainers_states = random_states.global_states()
         dropped: list[int] = []

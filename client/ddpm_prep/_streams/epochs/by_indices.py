@@ -68,8 +68,8 @@ class EpochsByIndices(Epochs):
         here = self.empty_position(saved.epoch, EpochStage.IN_EPOCH)
         position = replace(here, items=done, order=order, random_states=saved.random_states)
         if not done and order.is_fully_listed:
-            # The workers have the seed that this epoch began with, and nothing was read again to
-            # move them on. New ones get a new seed, so that their random draws do not repeat.
+            # No items were read again, so these workers would repeat the random crops of the
+            # epoch's start. New workers get a new seed.
             self.stop_workers(None)
             return self.reopen(position)
         return items, position
@@ -92,7 +92,7 @@ class EpochsByIndices(Epochs):
         return items, replace(position, items=done, order=new_order)
 
     def is_complete(self, position: LoaderPosition) -> bool:
-        """A map-style loader's iterator survives an unreadable item, so its end is the real one."""
+        """With a listed order, an item's error cannot have ended the iterator early."""
         return bool(position.order and position.order.is_fully_listed) or super().is_complete(
             position
         )
@@ -153,9 +153,9 @@ class EpochsByIndices(Epochs):
     def _expected_checksum(self, saved: LoaderPosition) -> int | None:
         """What the sampler must draw if it is to be trusted to have repeated its order.
 
-        If the state does not describe this rank's order, the sampler gets a trial run. One that
-        depends on anything that was not restored, such as a list that it reshuffles or this rank's
-        own seed, then draws another order next.
+        If the state does not describe this rank's order, the sampler gets a trial run. If it
+        depends on something that was not restored, such as a list that it reshuffles, the trial and
+        the real run then differ.
         """
         if saved.order and (saved.order.is_of_all_ranks or saved.rank == self.share.rank):
             return saved.order.checksum

@@ -11,10 +11,10 @@ from ddpm_prep._batches.request import BatchRequest
 from ddpm_prep._streams.epochs import checksums, workers
 from ddpm_prep._streams.epochs.base import Epochs
 from ddpm_prep._streams.epochs.position import EpochStage, LoaderPosition, ResumesBy
-from ddpm_prep.errors import Error, ModelMismatch, Unavailable
+from ddpm_prep.errors import Error, ModelMismatch, OutOfMemory, Unauthenticated, Unavailable
 
 # A loader or `arguments` may call the server itself. These errors are no fault of an item's.
-SERVER_ERRORS = Unavailable, ModelMismatch
+SERVER_ERRORS = Unavailable, ModelMismatch, Unauthenticated, OutOfMemory
 
 
 @dataclass
