@@ -18,6 +18,7 @@ from benchmarks.timing import describe_machine, ms, race, table
 from tests.support.harness import Server
 from tests.support.models import CIFAR, cifar_shaped, photographs, save
 
+NO_CACHE = "--max-cache-bytes=0"  # or repeated calls would not run the model
 TIMESTEPS = (499, 900, 999)
 HEADER = ["Options", "Bare float32, ms", "Hosted, ms", "Ratio", "Images a second"]
 HEADER += [f"RMS error, t={t}" for t in TIMESTEPS]
@@ -56,7 +57,9 @@ def rows(unet, location, count, options):
     with ExitStack() as stack, torch.no_grad():
         # The servers compile side by side, and all are idle before any is timed.
         model, device = f"--model=m={location},micro_batch={count}", f"--device={unet.device}"
-        servers = [stack.enter_context(Server(model + o, device, wait=False)) for o in options]
+        servers = [
+            stack.enter_context(Server(model + o, device, NO_CACHE, wait=False)) for o in options
+        ]
         for server in servers:
             server.await_serving(seconds=1800)
         for option, server in zip(options, servers, strict=True):
