@@ -41,6 +41,10 @@ assert all(torch.equal(loaded[name], weight) for name, weight in adapter.items()
     "docs/guides/dreambooth.md": """
 assert any(w.grad is not None and w.grad.any() for w in pipeline.text_encoder.parameters())
 assert torch.allclose(states, batch.conditions["encoder_hidden_states"], atol=1e-4)
+pipeline = StableDiffusionXLPipeline.from_pretrained(model)
+pipeline.load_lora_weights("runs/lora")
+loaded = peft.get_peft_model_state_dict(pipeline.unet, adapter_name="default_0")
+assert all(torch.equal(loaded[name], weight) for name, weight in adapter.items())
 """,
     "docs/guides/pixel-models.md": "",
     "docs/client.md": "",

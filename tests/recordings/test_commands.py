@@ -27,6 +27,7 @@ def test_the_command_records_what_the_stream_gives(cpu_studio, photos, folder):
     command += ["--steps=3", "--batch-size=2", "--size=16", "--flip", "--source-prompt=a house"]
     result = run_cli(*command, env={"RANK": "1", "WORLD_SIZE": "2"})
     assert result.returncode == 0, result.stderr
+    assert "Making the first batch from" in result.stderr
     assert "for 3 steps" in result.stderr
     assert "3/3 [" in result.stderr
     with cpu_studio.client() as client:

@@ -118,6 +118,8 @@ class _Recorder:
         finished = replace(manifest, steps=done, parts=parts)
         if batch is not None or finished != self._old:
             files.write(self._folder, files.MANIFEST, finished.encode(), sync=True)
+        else:
+            print(printable(f"{self._folder} already holds these {done} steps"), file=sys.stderr)
         (self._folder / files.BOOKMARK).unlink(missing_ok=True)
 
     def _loop(self) -> Iterator[Batch]:

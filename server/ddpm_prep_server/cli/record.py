@@ -28,7 +28,11 @@ from ddpm_prep_server.cli.options import connect, connecting, load_for, option
 @option("--batch-size", type=click.IntRange(1), default=4, help="Samples a step, over all ranks.")
 @option("--seed", default=0, help="Chooses each sample's picture, flip, timestep and noise.")
 @option("--flip", is_flag=True, help="Mirror each picture with probability one half.")
-@option("--size", type=int, help="The side to crop photos to. The default is the model's, or 512.")
+@option(
+    "--size",
+    type=int,
+    help="The side to crop photos to. The default is a pixel model's own, else 512.",
+)
 @option("--prompt", help="The prompt of every picture. The default is each one's caption.")
 @option("--source-prompt", help="What the source is told in place of that.")
 @option("--label", type=int, help="The class, for a model that takes class_labels.")
@@ -76,8 +80,11 @@ def record(
         models = client.info().models
         rules.check_model_name(source, models)
         needs_captions = prompt is None and models[source].takes_prompts
+        images = load_for(models[source], paths, size)
+        count, _, height, width = images.shape
+        click.echo(f"Making the first batch from {count} pictures of {width}x{height}", err=True)
         image_set = client.upload(
-            load_for(models[source], paths, size),
+            images,
             prompts=ddpm_prep.load_captions(paths) if needs_captions else prompt,
             source_prompts=source_prompt,
             conditions=_labels(label, len(paths)),
