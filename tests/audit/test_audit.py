@@ -49,6 +49,7 @@ def served_step(client, schedule, t, dtype, seed):
     return step | {"images": images} if seed % 2 else step
 
 
+@pytest.mark.extended
 def test_a_thousand_correct_steps_raise_no_finding(client):
     schedulers = [
         DDPMScheduler(**config, prediction_type=kind, clip_sample=False)

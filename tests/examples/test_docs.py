@@ -122,6 +122,7 @@ def folders(small_models, tmp_path_factory):
         return run_scripts(scripts, tmp_path_factory.mktemp("pages"), env)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("page", CHECKS)
 def test_the_code_runs(folders, page):
     assert "ddpm_prep" in (folders[page] / "page.py").read_text()
@@ -129,6 +130,7 @@ def test_the_code_runs(folders, page):
     assert outcome == "ran", outcome
 
 
+@pytest.mark.extended
 def test_the_one_gpu_guide_trains_saves_and_draws(folders):
     folder = folders["docs/guides/one-gpu.md"]
     adapter = load_file(folder / "runs/lora/pytorch_lora_weights.safetensors")
@@ -139,6 +141,7 @@ def test_the_one_gpu_guide_trains_saves_and_draws(folders):
         assert picture.size == (16, 16)
 
 
+@pytest.mark.extended
 def test_the_dreambooth_guide_records_crops_and_priors(folders):
     folder = folders["docs/guides/dreambooth.md"]
     batch = next(ddpm_prep.replay(folder / "runs/frozen", device="cpu"))

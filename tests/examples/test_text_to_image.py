@@ -89,6 +89,7 @@ def another_precision():
     AcceleratorState._reset_state()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("family", pipelines.FAMILIES)
 def test_it_trains_each_family_and_the_result_draws(
     arguments, pipeline_folders, tmp_path, capsys, family

@@ -104,6 +104,7 @@ STREAMS = {
 }
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "name",
     [

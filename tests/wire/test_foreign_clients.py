@@ -189,6 +189,7 @@ def python_stream(client, images, batch_size, steps):
         pytest.param((3, 1, 1016, 1032), 8, id="one tensor of a sample is 256 bytes under 4 MB"),
     ],
 )
+@pytest.mark.extended
 def test_node_streams_pythons_bytes_in_batches_far_over_its_limit(
     node, env, client, tmp_path, shape, batch_size
 ):
@@ -206,6 +207,7 @@ def test_node_keeps_the_default_limit(node, env, tmp_path):
     assert str(DEFAULT_LIMIT_BYTES) in finished.stderr
 
 
+@pytest.mark.extended
 def test_node_stream_survives_a_restart_that_loses_its_images(node, client, tmp_path):
     # This prints more than a pipe holds, so it cannot end before its output is read.
     images, steps, address = pixels(5, 3, 4, 4), 600, f"127.0.0.1:{free_port()}"

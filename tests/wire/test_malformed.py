@@ -85,6 +85,7 @@ def _valid_requests_are_valid(host):
             assert send(host, method, request.SerializeToString()) is not None, method
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("method", [name for name in SMALL if name != "GetInfo"])
 @settings(max_examples=200)
 @given(data=st.data())
@@ -100,6 +101,7 @@ def test_odd_field_values(host, method, data):
                 assert np.isfinite(codec.read_tensor(field.name, value)).all()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("method", SMALL)
 @given(data=st.data())
 def test_damaged_bytes(host, method, data):

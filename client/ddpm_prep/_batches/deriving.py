@@ -1,16 +1,21 @@
-"""Halves a stream's traffic on the wire, by computing some tensors in the client.
+"""Computes tensors in the client, so that they need not be downloaded or recorded.
 
 The client has the images already. Given the noise and the source's prediction, it applies the same
-formulas as the server does, and gets x_t, the target and source_x0_hat with the same bits.
+formulas as the server does, and gets x_t, the target and source_x0_hat with the same bits. That
+halves a stream's traffic on the wire.
 """
 
 from collections.abc import Set
 
-from ddpm_prep._batches.fetched import Fetched
+import numpy as np
+
+from ddpm_prep._batches.noising import Noising
 from ddpm_prep._batches.request import BatchRequest
 from ddpm_prep._core import dtypes, formulas
-from ddpm_prep._core.formulas import Tensors
-from ddpm_prep._core.schedules.levels import Levels
+from ddpm_prep._core.formulas import HostArray, Tensors
+
+# Each is made only of tensors that are given, or that come before it here.
+DERIVABLE = ("target", "x_t", "source_x0_hat", "adapted_x0_hat")
 
 
 def split(request: BatchRequest) -> tuple[frozenset[str], Set[str]]:
@@ -32,20 +37,26 @@ def split(request: BatchRequest) -> tuple[frozenset[str], Set[str]]:
     return frozenset(fetched), derived
 
 
-def derive(request: BatchRequest, fetched: Fetched, levels: Levels, names: Set[str]) -> Tensors:
-    """The named tensors, for samples that have all that `split` fetches."""
-    working, prediction_type = request.layout.working, request.denoising.prediction_type
-    given, scales = fetched.tensors, levels.scales(working)
-    images = given["latents"] if request.layout.encodes else fetched.images(request)
-    x0 = dtypes.widen_images(images, working)
-    noise = dtypes.cast(given["noise" if "noise" in given else "target"], working)
+def derive(noising: Noising, tensors: Tensors, name: str) -> HostArray:
+    """One of DERIVABLE. `tensors` has x0 as "images". Raises KeyError if it lacks an operand."""
+    layout, prediction_type = noising.layout, noising.denoising.prediction_type
+    target_is = formulas.TARGET_INPUT.get(prediction_type)
 
-    made = {"x_t": formulas.add_noise(x0, noise, *scales)}
-    if "source_x0_hat" in names:
-        reconstruct = formulas.RECONSTRUCT[prediction_type]
-        made["source_x0_hat"] = reconstruct(made["x_t"], given["source_prediction"], *scales)
-    if "target" in names and prediction_type in formulas.TARGET:
-        made["target"] = formulas.TARGET[prediction_type](x0, noise, *scales)
-    elif "target" in names:
-        made["target"] = noise if formulas.TARGET_INPUT[prediction_type] == "noise" else x0
-    return {name: made[name] for name in names}
+    def wide(name: str) -> HostArray:
+        widen = dtypes.widen_images if name == "images" else dtypes.cast
+        return widen(tensors[name], layout.working)
+
+    if name == "target" and target_is:
+        return dtypes.cast(wide(target_is), layout.result).copy()
+    if name == "target":
+        formula, operands = formulas.TARGET[prediction_type], ("images", "noise")
+    elif name == "x_t":
+        noise = "target" if target_is == "noise" and "noise" not in tensors else "noise"
+        formula, operands = formulas.add_noise, ("images", noise)
+    else:
+        prediction = name.replace("x0_hat", "prediction")
+        formula, operands = formulas.RECONSTRUCT[prediction_type], ("x_t", prediction)
+    first, second = map(wide, operands)
+    with np.errstate(all="ignore"):
+        made = formula(first, second, *noising.levels.scales(layout.working))
+    return dtypes.cast(made, layout.result)

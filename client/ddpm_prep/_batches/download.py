@@ -15,9 +15,11 @@ from ddpm_prep._batches import deriving, pieces
 from ddpm_prep._batches.batch import Batch
 from ddpm_prep._batches.fetched import Fetched
 from ddpm_prep._batches.finishing import finish
+from ddpm_prep._batches.noising import Noising
 from ddpm_prep._batches.pieces import Piece
 from ddpm_prep._batches.request import BatchRequest
-from ddpm_prep._core import layout, price, rules
+from ddpm_prep._core import dtypes, layout, price, rules
+from ddpm_prep._core.arrays import NUMPY
 from ddpm_prep._core.formulas import HostArray
 from ddpm_prep._core.info import ModelInfo
 from ddpm_prep._core.schedules.levels import Levels
@@ -194,12 +196,20 @@ class Download:
         at_once = max(1, _DERIVED_AT_ONCE // math.prod(request.layout.shape[1:]))
         for few in layout.cut(rows.stop - rows.start, at_once):
             part = slice(rows.start + few.start, rows.start + few.stop)
-            with np.errstate(over="ignore"):
-                made = deriving.derive(request, self.fetched[part], levels[few], self._derived)
-            if "source_x0_hat" in made:  # The server would have refused an overflow.
-                _check_finite(made["source_x0_hat"], levels[few])
-            for name, array in made.items():
-                self._copy_in(name, array, (part,))
+            self._derive_part(part, Noising(request.denoising, levels[few], request.layout, NUMPY))
+
+    def _derive_part(self, part: slice, noising: Noising) -> None:
+        request, fetched = self._request, self.fetched[part]
+        tensors = fetched.tensors
+        images = tensors["latents"] if request.layout.encodes else fetched.images(request)
+        tensors["images"] = dtypes.widen_images(images, request.layout.working)
+        for name in deriving.DERIVABLE:
+            if name in self._derived or name == "x_t":  # x0_hat is made of x_t.
+                tensors[name] = deriving.derive(noising, tensors, name)
+        if "source_x0_hat" in self._derived:  # The server would have refused an overflow.
+            _check_finite(tensors["source_x0_hat"], noising.levels)
+        for name in self._derived:
+            self._copy_in(name, tensors[name], (part,))
 
     def _trainers_prompts(self, rows: slice) -> Sequence[str]:
         if self._request.draw:
