@@ -9,7 +9,7 @@ import pytest
 from ddpm_prep import Busy, InvalidInput
 from ddpm_prep._transport.recycling import Recycler
 from ddpm_prep.v1 import prep_pb2
-from tests.support.harness import Server, normal, pixels, tensor
+from tests.support.harness import Server, normal, pixels, tensor, wait_until
 from tests.support.loaders import stored, train
 
 OUTPUTS = ["x_t", "target", "source_prediction", "source_x0_hat"]
@@ -180,7 +180,7 @@ def test_a_step_that_lacks_memory_holds_up_no_earlier_step_of_its_block(ahead):
         next(loop)
 
 
-def test_a_download_that_fails_in_the_client_is_tried_again(ahead, seed, monkeypatch):
+def test_a_download_that_fails_in_the_client_is_tried_again(host, ahead, seed, monkeypatch):
     def no_memory(*_):
         raise MemoryError
 
@@ -190,6 +190,7 @@ def test_a_download_that_fails_in_the_client_is_tried_again(ahead, seed, monkeyp
         patch.setattr(Recycler, "take", no_memory)
         with pytest.raises(MemoryError):
             next(stream)
+        wait_until(lambda: host.metric("model_calls_waiting") == 0)
     assert bits(stream) == bits(drawn(ahead, batch_size=1, seed=seed, steps=2))
 
 

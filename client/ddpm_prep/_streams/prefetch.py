@@ -28,6 +28,7 @@ from ddpm_prep._transport.background import CALLS_IN_FLIGHT, Task, TaskQueue
 from ddpm_prep._transport.connection import Connection
 from ddpm_prep.errors import (
     Busy,
+    InvalidInput,
     ModelMismatch,
     OutOfMemory,
     TooLarge,
@@ -50,8 +51,8 @@ class _Block:
     tasks: list[Task[None]]
 
     @property
-    def has_failed(self) -> bool:
-        return any(task.error for task in self.tasks)
+    def error(self) -> Exception | None:
+        return next((task.error for task in self.tasks if task.error), None)
 
 
 @dataclass(eq=False)
@@ -91,6 +92,7 @@ class Prefetcher:
         After an error or Ctrl-C, the same call goes on from what has been done. A step is kept
         until a later one is taken, in case its batch never reached the trainer.
         """
+        self._drop_if_failed_earlier(step)
         while True:
             self._read_ahead(step, request_of)
             if step not in self._steps:
@@ -232,17 +234,31 @@ class Prefetcher:
         finally:
             self.seconds_waiting += time.perf_counter() - began
 
+    def _drop_if_failed_earlier(self, step: int) -> None:
+        """A download that failed while nobody waited gets a new try, since the cause may be gone.
+
+        A refusal is final, so that is kept for the trainer to see.
+        """
+        block = self._steps[step].block if step in self._steps else None
+        if block and (error := block.error):
+            is_refusal = isinstance(error, InvalidInput) and not isinstance(error, OutOfMemory)
+            if not is_refusal:
+                for other in self._steps_of(block):
+                    other.block = None
+
+    def _steps_of(self, block: _Block) -> list[_ComingStep]:
+        return [step for step in self._steps.values() if step.block is block]
+
     def _reset_and_should_retry(self, block: _Block, error: Exception) -> bool:
-        """Drop the downloads that have failed. Returns whether trying again at once can help."""
-        if self._is_closed or not block.has_failed:  # After a timeout, the calls go on.
+        """Drop a download that has failed. Returns whether trying again at once can help."""
+        if self._is_closed or not block.error:  # After a timeout, the calls go on.
             return False
-        # These have hit the later blocks too. Any other error may be caused by one step's input.
-        concerns_all = isinstance(error, Unavailable | ModelMismatch | Unauthenticated)
-        for other in self._steps.values():
-            if other.block is block or (concerns_all and other.block and other.block.has_failed):
-                other.goes_alone |= not concerns_all
-                other.block = None
-        if not concerns_all and len(block.rows) > 1:  # Find out which step is at fault.
+        # Any other error may be caused by one step's input. Alone, only that step will fail.
+        is_about_server = isinstance(error, Unavailable | ModelMismatch | Unauthenticated)
+        for step in self._steps_of(block):
+            step.goes_alone |= not is_about_server
+            step.block = None
+        if not is_about_server and len(block.rows) > 1:
             return True
         was_too_large = isinstance(error, TooLarge)
         return was_too_large and server_info.limits_have_changed(self._connection, block.limits)
