@@ -34,7 +34,7 @@ def run(
         for name, tensor in ("x_t", x_t), (branch, prediction):
             rules.check_finite(name, arrays.to_host(name, tensor))
         result = arrays.to_host(branch, x0_hat)
-        row = int(np.isfinite(result).all(axis=(1, 2, 3)).argmin())
+        row = rules.first_not_finite(result) or 0
         where = f"sample {row} ({noising.levels.describe(row)})"
         raise rules.overflow(f"{branch}_x0_hat", where, result.dtype)
     return {f"{branch}_prediction": prediction, f"{branch}_x0_hat": x0_hat}

@@ -9,8 +9,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from ddpm_prep._batches import deriving, pieces
 from ddpm_prep._batches.batch import Batch
 from ddpm_prep._batches.fetched import Fetched
@@ -226,9 +224,8 @@ class Download:
 
 
 def _check_finite(x0_hat: HostArray, levels: Levels) -> None:
-    is_finite = np.isfinite(x0_hat).all(axis=(1, 2, 3))
-    if not is_finite.all():
-        where = f"the sample at {levels.describe(int(is_finite.argmin()))}"
+    if (row := rules.first_not_finite(x0_hat)) is not None:
+        where = f"the sample at {levels.describe(row)}"
         raise rules.overflow("source_x0_hat", where, x0_hat.dtype)
 
 

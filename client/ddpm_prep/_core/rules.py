@@ -179,6 +179,12 @@ def check_finite(name: str, array: HostArray, first_index: int = 0) -> None:
         )
 
 
+def first_not_finite(samples: HostArray) -> int | None:
+    """The first sample of a batch that has a NaN or an infinity."""
+    is_finite = np.isfinite(samples).all(axis=(1, 2, 3))
+    return None if is_finite.all() else int(is_finite.argmin())
+
+
 def overflow(name: str, where: str, dtype: object) -> InvalidInput:
     """The error for a result that is not finite although its inputs are."""
     return InvalidInput(

@@ -103,7 +103,7 @@ class _Pipeline:
         self._round("source_prediction")
 
     def _from_model(self, name: str, array: HostArray, advice: str = "") -> HostArray:
-        if (row := _first_not_finite(array)) is not None:
+        if (row := rules.first_not_finite(array)) is not None:
             value = array[row][~np.isfinite(array[row])][0]
             raise InvalidInput(
                 f"the model's {name} has {value} in {self._job.describe(row)}{advice}"
@@ -135,15 +135,10 @@ class _Pipeline:
             return self._wide[name]
         if name not in self._narrowed:
             self._narrowed[name], finite = halves.narrow(self._wide[name], result)
-            if not finite and (row := _first_not_finite(self._narrowed[name])) is not None:
+            if not finite and (row := rules.first_not_finite(self._narrowed[name])) is not None:
                 raise rules.overflow(name, self._job.describe(row), result)
         return self._narrowed[name]
 
     def _check_inputs(self, *names: str) -> None:
         for name in names:
             rules.check_finite(name, self._wide[name], self._job.first_index)
-
-
-def _first_not_finite(array: HostArray) -> int | None:
-    finite = np.isfinite(array).all(axis=(1, 2, 3))
-    return None if finite.all() else int(finite.argmin())
